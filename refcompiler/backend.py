@@ -1,0 +1,93 @@
+"""The `torch.compile` front door."""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import importlib.metadata
+import importlib.util
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from refcompiler.dispatcher import Dispatcher
+from refcompiler.errors import warn
+from refcompiler.export.dynamo_graph import DynamoGraph
+from refcompiler.runtime.module import CompiledModule
+from refcompiler.settings import Settings
+
+# An ordered set that keeps no stale engine alive.
+Observed = weakref.WeakKeyDictionary[CompiledModule, None]
+
+_observer: contextvars.ContextVar[Observed | None] = contextvars.ContextVar("graphs", default=None)
+
+
+def backend(
+    gm: GraphModule,
+    example_inputs: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """What `torch.compile(backend="refcompiler")` calls for each graph."""
+    if mode is not None:
+        warn(f"torch.compile's mode={mode!r} configures Inductor; it has no effect on refcompiler")
+    dispatcher = Dispatcher(DynamoGraph(gm), Settings.from_options(options or {}))
+
+    def run(*args: Any) -> Any:
+        selected = dispatcher.select(args)
+        if selected is None:
+            return gm(*args)
+        module, inputs, key = selected
+        if (observed := _observer.get()) is not None:
+            observed[module] = None
+        return module.run(inputs, key)
+
+    return run
+
+
+def register() -> None:
+    """Register the backend's names, leaving Torch-TensorRT's to it if it is installed."""
+    # Dynamo registers an entry point itself, just after importing it, and refuses a duplicate.
+    advertised = importlib.metadata.entry_points(group="torch_dynamo_backends").names
+    names = ["refcompiler"]
+    if importlib.util.find_spec("torch_tensorrt") is None:
+        names += ["tensorrt", "torch_tensorrt"]
+    for name in names:
+        if name not in advertised:
+            # The name may belong to a backend that the program registered first.
+            with contextlib.suppress(AssertionError):
+                torch._dynamo.register_backend(backend, name)  # type: ignore[arg-type]
+
+
+def compile_lazily(model: Any, settings: Settings, **torch_options: Any) -> Any:
+    """`torch.compile`, noting which graphs run so that `explain` can report on them."""
+    options = {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)}
+    compiled = torch.compile(model, backend=backend, options=options, **torch_options)
+    is_module = isinstance(compiled, torch.nn.Module)
+    inner = compiled.forward if is_module else compiled
+    observed: Observed = weakref.WeakKeyDictionary()
+
+    @functools.wraps(inner)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        token = _observer.set(observed)
+        try:
+            return inner(*args, **kwargs)
+        finally:
+            _observer.reset(token)
+
+    forward.refcompiler_graphs = observed  # type: ignore[attr-defined]
+    if not is_module:
+        return forward
+    compiled.forward = forward
+    return compiled
+
+
+def graphs_run_by(compiled: Any) -> list[CompiledModule] | None:
+    """The graphs that a result of `compile` has run; None for any other object."""
+    if isinstance(compiled, CompiledModule):
+        return [compiled]
+    observed = getattr(getattr(compiled, "forward", compiled), "refcompiler_graphs", None)
+    return None if observed is None else list(observed)

@@ -1,0 +1,1 @@
+"""The converters, one module per family of ops."""

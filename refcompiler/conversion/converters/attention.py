@@ -1,0 +1,83 @@
+"""Scaled dot-product attention, in the form that TensorRT fuses into one kernel."""
+
+import math
+from typing import Any
+
+import torch
+
+from refcompiler.conversion.converters.linear import multiply
+from refcompiler.conversion.network import Network, Size, Value
+from refcompiler.graphs import aten
+from refcompiler.registry import FLOATS, converter
+
+
+def _check(
+    query: Any, key: Any, value: Any, mask: Any, dropout_p: Any, is_causal: bool, *_: Any
+) -> str | None:
+    if mask is not None and is_causal:
+        return "has both a mask and is_causal"
+    return None if isinstance(query.shape[-1], int) else "the head size is dynamic"
+
+
+@converter(aten.scaled_dot_product_attention.default, dtypes=FLOATS, product=True, check=_check)
+def attention(
+    net: Network,
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Value:
+    if enable_gqa:
+        key, value = (_share_heads(x, query.shape[-3]) for x in (key, value))
+    # Scaling first keeps the scores inside float16's range.
+    scale = query.dims[-1] ** -0.5 if scale is None else scale
+    scores = multiply(net, query * scale, key, transpose_right=True)
+    attends = None
+    if is_causal:
+        scores = scores + _causal_bias(net, query.shape[-2], key.shape[-2], scores.dtype)
+    elif mask is not None:
+        if (mask, scores.dtype) not in net.memo:
+            net.memo[mask, scores.dtype] = _bias(net, mask, scores.dtype)
+        bias, attends = net.memo[mask, scores.dtype]
+        scores = scores if bias is None else scores + bias
+    result = multiply(net, net.softmax(scores, -1).to(value.dtype), value)
+    return result if attends is None else net.where(attends, result, 0)
+
+
+def _share_heads(x: Value, heads: Size) -> Value:
+    *batch, own, length, width = x.shape
+    if isinstance(own, int) and own == heads:
+        return x
+    grouped = x.reshape([*batch, own, 1, length, width])
+    repeated = grouped.expand([*batch, own, heads // own, length, width])
+    return repeated.reshape([*batch, heads, length, width])
+
+
+def _causal_bias(net: Network, rows: Size, columns: Size, dtype: torch.dtype) -> Value:
+    key = ("causal", rows, columns, dtype)
+    if key not in net.memo:
+        hidden = net.iota(columns) > net.iota(rows).reshape([rows, 1])
+        net.memo[key] = net.where(hidden, net.constant(-math.inf, dtype), 0)
+    return net.memo[key]  # type: ignore[no-any-return]
+
+
+def _bias(net: Network, mask: Value, dtype: torch.dtype) -> tuple[Value | None, Value | None]:
+    """A mask as an additive term, and which rows attend to anything; None for nothing to do.
+
+    PyTorch returns zeros for a row that is masked whole, where a softmax would give NaN.
+    """
+    mask = mask.with_rank(max(mask.rank, 1))
+    is_bool = mask.dtype == torch.bool
+    if (known := mask.constant) is not None:
+        known = torch.where(known, 0.0, -math.inf) if is_bool else known
+        if not known.any():
+            return None, None
+        if (known != -math.inf).any(-1).all():
+            return Value(net, known.to(dtype)), None
+    attends = net.any(mask if is_bool else ~mask.equals(-math.inf), [-1], keepdim=True)
+    bias = net.where(mask, 0, net.constant(-math.inf, dtype)) if is_bool else mask.to(dtype)
+    return net.where(attends, bias, 0), attends

@@ -1,0 +1,26 @@
+"""Ops that make a tensor from sizes and scalars. Small fixed ones are folded before this."""
+
+from typing import Any
+
+import torch
+
+from refcompiler.conversion.network import Network, Operand, Value
+from refcompiler.graphs import aten
+from refcompiler.registry import NUMBERS, converter
+
+
+@converter(aten.full.default, aten.full_like.default)
+def full(net: Network, template: Any, fill_value: Operand, *_: Any) -> Value:
+    return net.constant(fill_value, net.dtype).expand(net.shape)
+
+
+@converter(aten.scalar_tensor.default)
+def scalar_tensor(net: Network, number: Operand, *_: Any) -> Value:
+    return net.constant(number, net.dtype)
+
+
+@converter(aten.arange.start_step, dtypes=NUMBERS)
+def arange(net: Network, start: Operand, end: Operand, step: Operand, *_: Any) -> Value:
+    dtype = torch.float32 if net.dtype.is_floating_point else torch.int64
+    positions = net.iota(net.shape[0]).to(dtype)
+    return positions * net.constant(step, dtype) + net.constant(start, dtype)

@@ -1,0 +1,42 @@
+"""Matrix products."""
+
+from typing import Any
+
+from refcompiler.conversion.network import Network, Value
+from refcompiler.graphs import aten
+from refcompiler.registry import FLOATS, converter
+
+
+def multiply(net: Network, left: Value, right: Value, transpose_right: bool = False) -> Value:
+    """A batched product of matrices; float32 if `use_fp32_acc` widened it."""
+    rank = max(left.rank, right.rank)
+    left, right = net.accumulated(left.with_rank(rank), right.with_rank(rank))
+    operations = net.trt.MatrixOperation
+    second = operations.TRANSPOSE if transpose_right else operations.NONE
+    return net.layer("matrix_multiply", left, operations.NONE, right, second)
+
+
+@converter(aten.matmul.default, aten.mm.default, aten.bmm.default, dtypes=FLOATS, product=True)
+def matmul(net: Network, x: Value, other: Value) -> Value:
+    if min(x.rank, other.rank) > 1:
+        return multiply(net, x, other)
+    column = other if other.rank > 1 else other.reshape([*other.shape, 1])
+    return multiply(net, x.with_rank(max(x.rank, 2)), column).reshape(net.shape)
+
+
+@converter(aten.linear.default, dtypes=FLOATS, product=True)
+def linear(net: Network, x: Value, weight: Value, bias: Value | None) -> Value:
+    result = multiply(net, x.with_rank(max(x.rank, 2)), weight.with_rank(2), transpose_right=True)
+    if min(x.rank, weight.rank) == 1:
+        result = result.reshape(net.shape)
+    return result if bias is None else result + bias.to(result.dtype)
+
+
+def _plain_sum(bias: Any, left: Any, right: Any, beta: Any, alpha: Any) -> str | None:
+    return None if beta == alpha == 1 else "scaled by alpha or beta"
+
+
+@converter(aten.addmm.default, dtypes=FLOATS, product=True, check=_plain_sum)
+def addmm(net: Network, bias: Value, left: Value, right: Value, beta: Any, alpha: Any) -> Value:
+    result = multiply(net, left, right)
+    return result + bias.to(result.dtype)

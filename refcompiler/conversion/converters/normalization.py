@@ -1,0 +1,60 @@
+"""Softmax and the norms."""
+
+from typing import Any
+
+import torch
+
+from refcompiler.conversion.network import Network, Value, axes
+from refcompiler.graphs import aten
+from refcompiler.registry import FLOATS, converter
+
+
+@converter(aten._softmax.default, dtypes=FLOATS)
+def softmax(net: Network, x: Value, dim: int, half_to_float: bool) -> Value:
+    return net.softmax(x.to(net.dtype).with_rank(max(x.rank, 1)), dim).reshape(net.shape)
+
+
+def _fixed_width(x: torch.Tensor, normalized_shape: list[Any], *_: Any) -> str | None:
+    fixed = all(isinstance(size, int) for size in normalized_shape)
+    return None if fixed else "TensorRT's layer needs a fixed normalized shape"
+
+
+@converter(aten.native_layer_norm.default, dtypes=FLOATS, results=1, check=_fixed_width)
+def layer_norm(
+    net: Network, x: Value, shape: list[int], weight: Value | None, bias: Value | None, eps: float
+) -> Value:
+    if any(given is not None and given.dtype != x.dtype for given in (weight, bias)):
+        x = x.widened()
+    x = x.with_rank(max(x.rank, len(shape) + 1))
+    scale, shift = (
+        (Value(net, torch.full(shape, neutral)) if given is None else given)
+        .to(x.dtype)
+        .with_rank(x.rank)
+        for given, neutral in ((weight, 1.0), (bias, 0.0))
+    )
+    kind = (
+        "normalization_v2" if hasattr(net.definition, "add_normalization_v2") else "normalization"
+    )
+    result = net.layer(kind, x, scale, shift, axes(x, range(-len(shape), 0)), epsilon=eps)
+    return result if result.rank == len(net.shape) else result.reshape(net.shape)
+
+
+@converter(aten._native_batch_norm_legit_no_training.default, dtypes=FLOATS, results=1)
+def batch_norm(
+    net: Network,
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    mean: Value,
+    variance: Value,
+    momentum: float,
+    eps: float,
+) -> Value:
+    def per_channel(values: Value) -> Value:
+        return values.widened().reshape([*values.shape, *[1] * (x.rank - 2)])
+
+    scale = net.unary("RECIP", net.unary("SQRT", per_channel(variance) + eps))
+    if weight is not None:
+        scale = scale * per_channel(weight)
+    result = (x.widened() - per_channel(mean)) * scale
+    return result if bias is None else result + per_channel(bias)

@@ -1,0 +1,103 @@
+"""Ops that rearrange elements. The result's shape comes from the exported graph."""
+
+from typing import Any
+
+from refcompiler.conversion.network import Network, Operand, Size, Value
+from refcompiler.graphs import aten
+from refcompiler.registry import NUMBERS, converter
+
+
+@converter(
+    aten.view.default,
+    aten._unsafe_view.default,
+    aten.reshape.default,
+    aten.flatten.using_ints,
+    aten.unflatten.int,
+    aten.unsqueeze.default,
+    aten.squeeze.default,
+    aten.squeeze.dim,
+    aten.squeeze.dims,
+)
+def reshape(net: Network, x: Value, *_: Any) -> Value:
+    return x.reshape(net.shape)
+
+
+@converter(aten.permute.default)
+def permute(net: Network, x: Value, dims: list[int]) -> Value:
+    return x.permute(dims)
+
+
+@converter(aten.transpose.int)
+def transpose(net: Network, x: Value, dim0: int, dim1: int) -> Value:
+    order = list(range(x.rank))
+    if order:
+        order[dim0], order[dim1] = order[dim1], order[dim0]
+    return x.permute(order)
+
+
+@converter(aten.expand.default)
+def expand(net: Network, x: Value, size: list[Size], implicit: bool) -> Value:
+    return x.expand(net.shape)
+
+
+@converter(
+    aten.repeat.default,
+    check=lambda x, repeats: "too many dimensions" if len(repeats) > 7 else None,
+)
+def repeat(net: Network, x: Value, repeats: list[Size]) -> Value:
+    x = x.with_rank(len(repeats))
+    for dim, times in enumerate(repeats):
+        if isinstance(times, Value) or times != 1:
+            before, after = x.shape[:dim], x.shape[dim:]
+            x = x.reshape([*before, 1, *after]).expand([*before, times, *after])
+            x = x.reshape([*before, net.shape[dim], *after[1:]])
+    return x
+
+
+def _position(net: Network, index: Size, size: Size) -> Size:
+    """A Python-style index, counted from the front."""
+    if isinstance(index, int):
+        return index + size if index < 0 else index
+    return net.where(index < 0, index + size, index)
+
+
+@converter(aten.slice.Tensor)
+def slice_(net: Network, x: Value, dim: int, start: "Size | None", end: Any, step: Size) -> Value:
+    first = 0 if start is None else _position(net, start, x.shape[dim])
+    return x.narrow(dim, net.maximum(first, 0), net.shape[dim], step)
+
+
+@converter(aten.select.int)
+def select(net: Network, x: Value, dim: int, index: Size) -> Value:
+    return x.narrow(dim, _position(net, index, x.shape[dim]), 1).reshape(net.shape)
+
+
+@converter(aten.split.Tensor, aten.split_with_sizes.default)
+def split(net: Network, x: Value, sizes: Any, dim: int) -> list[Value]:
+    parts: list[Value] = []
+    start: Size = 0
+    for shape in net.result_shapes():
+        parts.append(x.narrow(dim, start, shape[dim]))
+        start = start + shape[dim]
+    return parts
+
+
+@converter(aten.cat.default)
+def cat(net: Network, tensors: list[Value], dim: int) -> Value:
+    return net.concatenate([x.to(net.dtype) for x in tensors], dim)
+
+
+@converter(aten.flip.default)
+def flip(net: Network, x: Value, dims: list[int]) -> Value:
+    if x.rank == 0:
+        return x
+    flipped = {dim % x.rank for dim in dims}
+    start = [size - 1 if dim in flipped else 0 for dim, size in enumerate(x.shape)]
+    return x.slice(start, x.shape, [-1 if dim in flipped else 1 for dim in range(x.rank)])
+
+
+@converter(aten.constant_pad_nd.default, dtypes=NUMBERS)
+def constant_pad(net: Network, x: Value, pad: list[Size], value: Operand) -> Value:
+    before = [0 - size for size in pad[::2]][::-1]
+    start = [0] * (x.rank - len(before)) + before
+    return x.slice(start, net.shape, [1] * x.rank, fill=net.constant(value, x.dtype))

@@ -1,0 +1,99 @@
+"""Chooses between the `tensorrt` and `tensorrt_rtx` packages, and hides their differences."""
+
+import collections
+import contextlib
+import functools
+import importlib
+import logging
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from refcompiler.errors import TensorRTError, first_line
+
+logger = logging.getLogger(__name__)
+
+_DTYPES = {
+    torch.float32: "FLOAT",
+    torch.float16: "HALF",
+    torch.bfloat16: "BF16",
+    torch.int32: "INT32",
+    torch.int64: "INT64",
+    torch.bool: "BOOL",
+}
+
+
+class Library:
+    """One loaded TensorRT package."""
+
+    def __init__(self, package: str) -> None:
+        self.trt: Any = importlib.import_module(package)
+        self.is_rtx = package == "tensorrt_rtx"
+        self.name = f"{'TensorRT-RTX' if self.is_rtx else 'TensorRT'} {self.trt.__version__}"
+        self.dtypes = {ours: getattr(self.trt.DataType, name) for ours, name in _DTYPES.items()}
+        self.torch_dtypes = {theirs: ours for ours, theirs in self.dtypes.items()}
+        self._errors: collections.deque[str] = collections.deque(maxlen=8)
+        self._lock = threading.RLock()
+        errors, severities = self._errors, self.trt.ILogger.Severity
+
+        class Logger(self.trt.ILogger):  # type: ignore[misc,name-defined]
+            def log(self, severity: Any, message: str) -> None:
+                logger.debug("%s", message)
+                if severity in (severities.ERROR, severities.INTERNAL_ERROR):
+                    errors.append(message)
+
+        self._logger = Logger()
+
+    @functools.cached_property
+    def builder(self) -> Any:
+        return self.checked(self.trt.Builder(self._logger), "create a builder")
+
+    @functools.cached_property
+    def runtime(self) -> Any:
+        return self.checked(self.trt.Runtime(self._logger), "create a runtime")
+
+    @contextlib.contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Hold the builder, which is not thread-safe, and forget earlier errors."""
+        with self._lock:
+            self._errors.clear()
+            yield
+
+    def checked(self, result: Any, action: str) -> Any:
+        """Return a result, unless it is TensorRT's way to say that the reason is in the log."""
+        if result is None or result is False:
+            raise self.failure(action)
+        return result
+
+    def failure(self, action: str) -> TensorRTError:
+        messages = list(dict.fromkeys(self._errors))
+        self._errors.clear()
+        if not torch.cuda.is_available():
+            # Without a GPU, every build also logs that it found no driver.
+            messages = [
+                message for message in messages if "CUDA" not in message.upper()
+            ] or messages
+        return TensorRTError(
+            f"{self.name} could not {action}: {'; '.join(messages) or 'no reason logged'}"
+        )
+
+
+@functools.cache
+def load(gpu: bool) -> Library:
+    """Full TensorRT if it is installed and will run on a GPU; only TensorRT-RTX builds without."""
+    packages = ("tensorrt", "tensorrt_rtx") if gpu else ("tensorrt_rtx",)
+    problems = []
+    for package in packages:
+        try:
+            return _load(package)
+        except ImportError as error:
+            problems.append(first_line(error))
+    raise TensorRTError(
+        f"TensorRT is not available ({'; '.join(problems)}). "
+        "On Linux or Windows, install it with: pip install 'tensorrt-rtx>=1.6,<1.7'"
+    )
+
+
+_load = functools.cache(Library)

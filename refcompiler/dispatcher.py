@@ -1,0 +1,162 @@
+"""Finds or builds the compiled module for one call of a Dynamo graph.
+
+Dynamo passes weights as arguments and shares a graph between all instances of a class, so engines
+are keyed by each weight's identity, and checked against its version and address.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import threading
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+
+from refcompiler import lowering, pipeline
+from refcompiler.errors import ExportError, InputError, OptionError, warn
+from refcompiler.export.dynamo_graph import POSITION, DynamoGraph
+from refcompiler.export.program import Program
+from refcompiler.export.tracing import choose_device
+from refcompiler.runtime.module import CompiledModule
+from refcompiler.settings import Settings
+
+# A weight that has gone stale this often, each time within two calls, stops being frozen.
+_STRIKES = 3
+# Python floats stop being frozen once they have taken this many sets of values.
+_MAX_FLOAT_VALUES = 8
+_MAX_SHAPE_RANGES = 8
+
+Selection = tuple[CompiledModule, list[Any], Hashable]
+
+
+@dataclasses.dataclass
+class _Entry:
+    """What has been compiled for one set of weights: a module for each range of shapes."""
+
+    stamps: list[tuple[int, int]]
+    owners: list[weakref.ref[torch.Tensor]]
+    modules: collections.deque[CompiledModule]
+    calls: int = 0
+
+
+class Dispatcher:
+    def __init__(self, graph: DynamoGraph, settings: Settings) -> None:
+        self._graph, self._settings = graph, settings
+        self._lock = threading.RLock()
+        self._strikes: collections.Counter[int] = collections.Counter()
+        self._untraceable = False
+        self._freeze(graph.weights if settings.freeze_weights else [], graph.floats)
+
+    def select(self, args: Sequence[Any]) -> Selection | None:
+        """The module, its checked inputs and their key; None if PyTorch must run this call."""
+        with self._lock:
+            if self._untraceable:
+                return None
+            entry = self._entry(args)
+            entry.calls += 1
+            inputs = [args[index] for index in self._live]
+            for module in entry.modules:
+                with contextlib.suppress(InputError):
+                    key = module.check(inputs)
+                    return None if module.overlap(inputs) else (module, inputs, key)
+            program = self._capture(args)
+            if program is None:
+                return None
+            # The model's own tensor, not a copy, must be written to or returned.
+            shared = [node.meta.get(POSITION) for node in lowering.shared_constants(program)]
+            if any(position in self._weights for position in shared):
+                self._thaw(shared)
+            else:
+                program.signature.check(inputs)
+                entry.modules.appendleft(pipeline.compile_program(program, self._settings))
+                entry.calls -= 1
+            return self.select(args)
+
+    def _capture(self, args: Sequence[Any]) -> Program | None:
+        device, settings = choose_device([], args), self._settings
+        if settings.device not in (None, device) and any(
+            torch.is_tensor(x) and x.dim() for x in args
+        ):
+            raise OptionError(
+                f"device is {settings.device}, but the call's tensors are on {device}; "
+                "torch.compile runs a model where it is"
+            )
+        try:
+            return self._graph.capture(
+                args, [*self._weights, *self._floats], settings.device or device
+            )
+        except ExportError as error:
+            if settings.pass_through_build_failures or settings.require_full_compilation:
+                raise
+            warn(f"a graph runs in PyTorch instead: {error}")
+            self._untraceable = True
+            return None
+
+    def _freeze(self, weights: list[int], floats: list[int]) -> None:
+        self._weights, self._floats = weights, floats
+        frozen = {*weights, *floats}
+        self._live = [index for index in range(len(self._graph.inputs)) if index not in frozen]
+        self._entries: dict[tuple[Any, ...], _Entry] = {}
+        self._newest: _Entry | None = None
+
+    def _thaw(self, positions: Sequence[int | None], because: str = "") -> None:
+        if because:
+            names = [node.name for i, node in enumerate(self._graph.inputs) if i in positions]
+            listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
+            warn(f"weights that {because} are passed to the engine, which is slower: {listed}")
+        self._freeze([index for index in self._weights if index not in positions], self._floats)
+
+    def _entry(self, args: Sequence[Any]) -> _Entry:
+        weights = [args[index] for index in self._weights]
+        try:
+            stamps = [(weight._version, weight.data_ptr()) for weight in weights]
+        except RuntimeError:
+            unversioned = [index for index in self._weights if args[index].is_inference()]
+            if not unversioned:
+                raise
+            self._thaw(unversioned, "were made under inference_mode, and so cannot be watched,")
+            return self._entry(args)
+        identity = (*map(id, weights), *[repr(args[index].item()) for index in self._floats])
+        entry = self._entries.get(identity)
+        if entry is not None and entry.stamps == stamps:
+            return entry
+        self._strikes.update(self._short_lived(args, identity, stamps))
+        if restless := [index for index in self._weights if self._strikes[index] >= _STRIKES]:
+            self._thaw(restless, "keep changing")
+            return self._entry(args)
+        if len({known[len(weights) :] for known in list(self._entries)}) >= _MAX_FLOAT_VALUES:
+            self._freeze(self._weights, [])
+            return self._entry(args)
+        entries = self._entries
+
+        def forget(_: Any) -> None:
+            # A weight's engines go with it, before its id can be reused.
+            if (gone := entries.pop(identity, None)) is not None:
+                gone.modules.clear()
+
+        owners = [weakref.ref(weight, forget) for weight in weights]
+        if entry is not None:
+            entry.modules.clear()
+        entries[identity] = entry = _Entry(
+            stamps, owners, collections.deque(maxlen=_MAX_SHAPE_RANGES)
+        )
+        self._newest = entry
+        return entry
+
+    def _short_lived(
+        self, args: Sequence[Any], identity: tuple[Any, ...], stamps: list[Any]
+    ) -> list[int]:
+        """The weights whose change has just wasted a compilation."""
+        if (stale := self._entries.get(identity)) is not None:
+            pairs = zip(self._weights, stale.stamps, stamps, strict=True)
+            return [index for index, old, new in pairs if old != new and stale.calls <= 2]
+        if self._newest is None or self._newest.calls > 2:
+            return []
+        # Other parameters mean another instance. Other buffers alone mean that they are replaced.
+        owners = zip(self._weights, self._newest.owners, strict=True)
+        replaced = [(index, owner()) for index, owner in owners if owner() is not args[index]]
+        if any(isinstance(args[index], torch.nn.Parameter) for index, _ in replaced):
+            return []
+        return [index for index, previous in replaced if previous is None]

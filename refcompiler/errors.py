@@ -1,0 +1,52 @@
+"""The errors and the warning that refcompiler raises on purpose."""
+
+import os
+import sys
+import warnings
+
+import torch
+
+
+class RefCompilerError(Exception):
+    """Base of every error that refcompiler raises on purpose."""
+
+
+class OptionError(RefCompilerError, ValueError):
+    """An option or an `Input` is unknown or has a bad value."""
+
+
+class InputError(RefCompilerError, ValueError):
+    """The arguments of a call do not fit the compiled module."""
+
+
+class ExportError(RefCompilerError):
+    """The model could not be captured as a graph."""
+
+
+class UnsupportedError(RefCompilerError):
+    """`require_full_compilation` is set and part of the model must run in PyTorch."""
+
+
+class TensorRTError(RefCompilerError, RuntimeError):
+    """TensorRT could not build, load or run a segment."""
+
+
+class RefCompilerWarning(UserWarning):
+    """Category of every warning that refcompiler issues."""
+
+
+_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (__file__, torch.__file__))
+
+
+def warn(message: str) -> None:
+    """Issue a warning that points at the caller's own line."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, RefCompilerWarning, stacklevel=level)
+
+
+def first_line(error: BaseException) -> str:
+    """Summarise an exception whose message may run to pages."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__

@@ -1,0 +1,1 @@
+"""First stage: capture a model as a flat ATen graph and the signature of its inputs."""

@@ -1,0 +1,129 @@
+"""Turns a module or an `ExportedProgram` into a `Program`."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+from torch.export.passes import move_to_device_pass
+from torch.fx import Graph, GraphModule
+from torch.utils import _pytree as pytree
+
+from refcompiler import graphs, symbols
+from refcompiler.errors import InputError, OptionError, warn
+from refcompiler.export import ranges, tracing
+from refcompiler.export.program import Program, fake_mode_of, flatten
+from refcompiler.export.signature import CallStructure, Signature, Slot
+from refcompiler.inputs import Input
+from refcompiler.symbols import Range
+
+
+def capture(model: Any, examples: tracing.Examples | None, device: torch.device | None) -> Program:
+    given = pytree.tree_leaves(examples)
+    if isinstance(model, ExportedProgram):
+        traced = [graphs.value(node) for node in graphs.placeholders(model.graph)]
+        device = device or tracing.choose_device([], [*given, *traced])
+        if any(tensor.device != device for tensor in graphs.tensors_in(traced) if tensor.dim()):
+            model = move_to_device_pass(copy.deepcopy(model), device)
+        return _from_unlifted(model.module(check_guards=False), examples, device)
+    if not isinstance(model, nn.Module):
+        raise OptionError(
+            f"expected an nn.Module or an ExportedProgram, not {type(model).__name__}; "
+            "compile a function with ir='torch_compile'"
+        )
+    if isinstance(model, GraphModule) and _is_unlifted(model):
+        # `ep.module()` is used as it is, unless it has to be traced again for other inputs.
+        traced = graphs.value(graphs.placeholders(model.graph))
+        target = device or tracing.choose_device(tracing.weights_of(model), [*given, *traced])
+        try:
+            if all(tensor.device == target for tensor in graphs.tensors_in(traced)):
+                return _from_unlifted(model, examples, target)
+        except OptionError:
+            if examples is None:
+                raise
+    if examples is None:
+        raise OptionError("give example tensors or Inputs in inputs, arg_inputs or kwarg_inputs")
+    device = device or tracing.choose_device(tracing.weights_of(model), given)
+    # Export runs under the caller's autocast state without recording it.
+    with torch.autocast(device.type, enabled=False):
+        exported = tracing.export(model, examples, device)
+    return _from_unlifted(exported.module(check_guards=False), examples, device)
+
+
+def _is_unlifted(module: GraphModule) -> bool:
+    """Whether this is `ep.module()`, with example values that still describe it."""
+    if not hasattr(module, "range_constraints"):
+        return False
+    for node in graphs.from_module(module).nodes:
+        example, weight = graphs.value(node), graphs.constant_of(node)
+        if node.op == "call_function" and node.users and example is None:
+            return False
+        if weight is not None and example is not None:
+            if (weight.dtype, weight.device) != (example.dtype, example.device):
+                return False
+    return True
+
+
+def _from_unlifted(module: Any, examples: tracing.Examples | None, device: torch.device) -> Program:
+    graph = flatten(module, device)
+    fake_mode = fake_mode_of(graph)
+    info = module.graph._codegen.pytree_info
+    call = CallStructure(info.in_spec, info.orig_args)
+    try:
+        given = None if examples is None else call.flatten(*examples)
+        signature = _signature(module, graph, call.leaf_names, given)
+        if given is not None:
+            _check_examples(signature, given)
+    except InputError as error:
+        raise OptionError(f"the example inputs do not fit the exported program: {error}") from None
+    return Program(graph, fake_mode, device, signature, call, info.out_spec)
+
+
+def _signature(
+    module: Any, graph: Graph, names: list[str], given: Sequence[Any] | None
+) -> Signature:
+    traced = graphs.value(graphs.placeholders(graph))
+    specs = given or [None] * len(traced)
+    slots = [
+        Slot.like(spec.name if isinstance(spec, Input) and spec.name else name, example)
+        for name, spec, example in zip(names, specs, traced, strict=True)
+    ]
+    hints, asked = ranges.hints_of(traced), ranges.requested(slots, specs)
+    bounds = {}
+    for symbol, hint in hints.items():
+        allowed = module.range_constraints[symbol]
+        wanted = asked.get(symbol)
+        if wanted is None:
+            bounded = allowed.upper < 2**31
+            wanted = Range(1, hint, int(allowed.upper) if bounded else ranges.headroom(hint))
+            if not bounded:
+                place = next(
+                    slot.place(dim)
+                    for slot in slots
+                    for dim, size in enumerate(slot.sizes)
+                    if size.has(symbol)
+                )
+                warn(
+                    f"{place} has no upper bound, and TensorRT needs one: using {wanted.max}. "
+                    "To choose it, pass an Input with max_shape"
+                )
+        # As in `ep.module()`, a lower bound of 2 is taken for the exporter's own.
+        bounds[symbol] = ranges.clamp(
+            wanted, allowed.lower if allowed.lower > 2 else 0, allowed.upper
+        )
+    guards = ranges.allow_ones(ranges.take_guards(graph, fake_mode_of(graph).shape_env), graph)
+    return Signature(tuple(slots), ranges.buildable(bounds, guards, hints), tuple(guards))
+
+
+def _check_examples(signature: Signature, given: Sequence[Any]) -> None:
+    """Hold the examples' dtypes, ranks and fixed sizes against the graph's."""
+    for slot, example in zip(signature.slots, given, strict=True):
+        if isinstance(example, torch.Tensor | Input):
+            shape = example.opt_shape if isinstance(example, Input) else example.shape
+            stand_in = torch.empty((), dtype=example.dtype, device=slot.device)
+            example = stand_in.expand([symbols.hint(size) for size in shape])
+        for dim, (wanted, got) in enumerate(zip(slot.sizes, slot.measure(example), strict=True)):
+            if wanted.is_Integer and wanted != got:
+                raise InputError(f"{slot.place(dim)} is {got}, but must be {wanted}")

@@ -1,0 +1,96 @@
+"""`Program`: a captured model in the form that the later stages take."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.node import map_arg
+from torch.utils import _pytree as pytree
+
+from refcompiler import graphs
+from refcompiler.export.signature import CallStructure, Signature
+from refcompiler.graphs import aten
+
+_ENTER, _EXIT = torch.amp._enter_autocast, torch.amp._exit_autocast
+_higher_order = torch.ops.higher_order
+
+# These concern autograd or the exporter, not the values.
+_DROPPED = {torch._C._set_grad_enabled, aten._assert_tensor_metadata.default}
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    graph: Graph  # ATen ops before decomposition; flat inputs and outputs; weights as constants
+    fake_mode: FakeTensorMode  # owns the graph's example values
+    device: torch.device
+    signature: Signature
+    call: CallStructure | None = None  # None: the caller passes the flat inputs
+    out_spec: pytree.TreeSpec | None = None
+
+
+def fake_mode_of(graph: Graph) -> FakeTensorMode:
+    for node in graph.nodes:
+        for example in graphs.tensors_in(graphs.value(node)):
+            if isinstance(example, FakeTensor):
+                return example.fake_mode
+    return FakeTensorMode(shape_env=ShapeEnv())
+
+
+def flatten(
+    module: GraphModule, device: torch.device, autocast: torch.dtype | None = None
+) -> Graph:
+    """Copy a module's graph, with `no_grad` and `autocast` regions inlined.
+
+    Nodes in an autocast region for `device` are tagged. `autocast` is a region around it all.
+    """
+    graph = Graph()
+    regions: list[dict[str, Any]] = [{} if autocast is None else {graphs.AUTOCAST: autocast}]
+
+    def enter(kind: str, dtype: torch.dtype | None = None, enabled: bool = True, *_: Any) -> None:
+        # Without a dtype, a region inherits the enclosing one's.
+        dtype = dtype or regions[-1].get(graphs.AUTOCAST) or torch.get_autocast_dtype(kind)
+        enabled = enabled and (kind != "cpu" or dtype in (torch.float16, torch.bfloat16))
+        own = {graphs.AUTOCAST: dtype if enabled else None}
+        regions.append(own if kind == device.type else regions[-1])
+
+    def walk(owner: GraphModule, inputs: list[Any] | None) -> Any:
+        source = graphs.from_module(owner)
+        copies: dict[Node, Any] = {}
+        for index, node in enumerate(graphs.placeholders(source)):
+            copies[node] = graphs.add_placeholder(graph, node) if inputs is None else inputs[index]
+        for node in source.nodes:
+            if node.op in ("placeholder", "output") or node.target in _DROPPED:
+                continue
+            if node.op == "call_module" and not node.users:
+                continue  # the exporter's own input check, which `Signature` replaces
+            if node.target is _higher_order.wrap_with_autocast:
+                enter(*node.args[:4])
+                copies[node] = call(map_arg(node.args[4:], copies.__getitem__))
+                regions.pop()
+            elif node.target is _higher_order.wrap_with_set_grad_enabled:
+                copies[node] = call(map_arg(node.args[1:], copies.__getitem__))
+            elif node.target is _ENTER:
+                enter(*node.args)
+            elif node.target is _EXIT:
+                regions.pop()
+            else:
+                size = len(graph.nodes)
+                copies[node] = graphs.copy_node(graph, node, copies)
+                if len(graph.nodes) > size:
+                    copies[node].meta.update(regions[-1])
+        return map_arg(graphs.outputs(source), copies.__getitem__)
+
+    def call(arguments: Any) -> Any:
+        return walk(arguments[0].meta[graphs.ATTRIBUTE], list(arguments[1:]))
+
+    results = walk(module, None)
+    graph.output(tuple(results) if isinstance(results, tuple | list) else (results,))
+    fake_mode = fake_mode_of(graph)
+    for node in graph.find_nodes(op="get_attr"):
+        if (tensor := graphs.constant_of(node)) is not None:
+            node.meta[graphs.ATTRIBUTE] = tensor = tensor.detach()
+            node.meta["val"] = fake_mode.from_tensor(tensor, static_shapes=True)
+    return graph

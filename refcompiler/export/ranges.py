@@ -1,0 +1,132 @@
+"""Chooses the range of each symbolic size that engines are built for."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import sympy
+from torch.fx import Graph
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from refcompiler import graphs, symbols
+from refcompiler.errors import OptionError
+from refcompiler.export.signature import Slot, holds
+from refcompiler.graphs import aten
+from refcompiler.inputs import Input
+from refcompiler.symbols import Range
+
+_SEARCH_STEPS = 1024
+
+
+def hints_of(examples: Iterable[Any]) -> dict[sympy.Symbol, int]:
+    """The value that each symbol had in the example inputs."""
+    found = {}
+    for example in examples:
+        for size in getattr(example, "shape", [example]):
+            if isinstance(size, symbols.SYMBOLIC):
+                known = size.node.shape_env.backed_var_to_val
+                found.update({symbol: int(known[symbol]) for symbol in size.node.expr.free_symbols})
+    return found
+
+
+def headroom(size: int) -> int:
+    """An upper bound for a size that has none: a power of two, at least twice the example."""
+    return max(16, 1 << (2 * size - 1).bit_length())
+
+
+def requested(slots: Sequence[Slot], given: Sequence[Any]) -> dict[sympy.Symbol, Range]:
+    """The range that the caller's `Input`s ask of each symbol. Tied sizes get the overlap."""
+    found: dict[sympy.Symbol, Range] = {}
+    for slot, spec in zip(slots, given, strict=True):
+        if not isinstance(spec, Input) or len(spec.opt_shape) != len(slot.sizes):
+            continue
+        asked = zip(spec.min_shape, spec.opt_shape, spec.max_shape, strict=True)
+        for dim, (size, (low, opt, high)) in enumerate(zip(slot.sizes, asked, strict=True)):
+            if low != high and not size.free_symbols:
+                raise OptionError(
+                    f"{slot.place(dim)} is given the range {low} to {high}, "
+                    f"but the exported program fixes it at {size}"
+                )
+            if low != high and (form := symbols.linear_form(size)):
+                symbol, factor, offset = form
+                low, opt = -((offset - low) // factor), (opt - offset) // factor
+                high = (high - offset) // factor
+                before = found.get(symbol, Range(low, opt, high))
+                found[symbol] = clamp(before, low, high)
+    return found
+
+
+def clamp(bounds: Range, low: Any, high: Any) -> Range:
+    low, high = int(max(bounds.min, low)), int(min(bounds.max, high))
+    if low > high:
+        raise OptionError(
+            f"the size range {bounds.min} to {bounds.max} lies outside what the model allows"
+        )
+    return Range(low, min(max(bounds.opt, low), high), high)
+
+
+def take_guards(graph: Graph, shape_env: ShapeEnv | None) -> list[sympy.Basic]:
+    """The conditions on input sizes that tracing assumed. Their assert nodes are removed."""
+    if shape_env is None:
+        return []
+    guards = [guard.expr for guard in shape_env.guards]
+    for node in graph.find_nodes(op="call_function", target=aten._assert_scalar.default):
+        condition = graphs.value(node.args[0])
+        if condition is not None and not symbols.depends_on_data(condition):
+            guards.append(symbols.expression(condition))
+            graph.erase_node(node)
+    known = symbols.symbols_in(graphs.value(graphs.placeholders(graph)))
+    guards = [shape_env.replace(guard) for guard in guards]
+    return [guard for guard in dict.fromkeys(guards) if set() < guard.free_symbols <= known]
+
+
+def allow_ones(guards: Iterable[sympy.Basic], graph: Graph) -> list[sympy.Basic]:
+    """Relax the guards that only record PyTorch's habit of tracing sizes as 2 or more.
+
+    Such a graph holds for a size of 1 too, unless it squeezes that dimension.
+    """
+    kept = []
+    for guard in guards:
+        if isinstance(guard, sympy.Rel):
+            bound = guard.canonical
+            if (bound.rel_op, bound.rhs) in {("!=", 1), (">", 1), (">=", 2)}:
+                continue
+            if bound.rel_op == "!=":
+                guard |= guard.xreplace({s: sympy.Max(s, 2) for s in guard.free_symbols})
+        kept.append(guard)
+    for node in graph.nodes:
+        if getattr(node.target, "overloadpacket", None) in (aten.squeeze, aten.squeeze_):
+            given = graphs.value(graphs.arguments(node))
+            shape, dims = given["self"].shape, given.get("dim")
+            dims = range(len(shape)) if dims is None else [dims] if type(dims) is int else dims
+            sizes = [shape[dim] for dim in dims] if shape else []
+            if not symbols.depends_on_data(sizes):
+                kept += [sympy.Ne(size, 1) for size in symbols.expressions_in(sizes)]
+    return [guard for guard in kept if guard.free_symbols]
+
+
+def buildable(
+    ranges: symbols.Ranges, guards: Sequence[sympy.Basic], hints: Mapping[sympy.Symbol, int]
+) -> dict[sympy.Symbol, Range]:
+    """Move min, opt and max to the nearest valid shapes: TensorRT checks the network at each."""
+
+    def valid(point: Mapping[sympy.Symbol, int]) -> bool:
+        return all(holds(guard, point) for guard in guards)
+
+    def nearest(target: dict[sympy.Symbol, int], start: Mapping[sympy.Symbol, int]) -> Any:
+        if valid(target):
+            return target
+        point = dict(start)
+        for symbol, goal in target.items():
+            step = 1 if point[symbol] > goal else -1
+            near = range(goal, point[symbol], step)
+            # Unit steps find a multiple; strides of the whole gap find a distant limit.
+            for size in (*near[:_SEARCH_STEPS], *near[:: len(near) // _SEARCH_STEPS + 1]):
+                if valid({**point, symbol: size}):
+                    point[symbol] = size
+                    break
+        return point
+
+    opt = nearest({symbol: bounds.opt for symbol, bounds in ranges.items()}, hints)
+    low = nearest({symbol: bounds.min for symbol, bounds in ranges.items()}, opt)
+    high = nearest({symbol: bounds.max for symbol, bounds in ranges.items()}, opt)
+    return {s: Range(min(low[s], opt[s]), opt[s], max(high[s], opt[s])) for s in ranges}

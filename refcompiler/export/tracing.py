@@ -1,0 +1,117 @@
+"""`trace`: run `torch.export` on example tensors or `Input`s."""
+
+import copy
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import Dim, ExportedProgram, ShapesCollection
+from torch.utils import _pytree as pytree
+from torch.utils._sympy.value_ranges import ValueRanges
+
+from refcompiler import graphs
+from refcompiler.errors import ExportError, OptionError, first_line
+from refcompiler.export import ranges
+from refcompiler.export.signature import Slot
+from refcompiler.inputs import Input
+
+Examples = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def gather_examples(inputs: Any, arg_inputs: Any, kwarg_inputs: Any) -> Examples | None:
+    """The example call as `(args, kwargs)`; None if the caller gave none."""
+    if inputs is not None and arg_inputs is not None:
+        raise OptionError("inputs and arg_inputs are two names for one argument: give only one")
+    if kwarg_inputs is not None and not isinstance(kwarg_inputs, Mapping):
+        raise OptionError(f"kwarg_inputs must be a dict, not {type(kwarg_inputs).__name__}")
+    args = arg_inputs if inputs is None else inputs
+    if args is None:
+        return None if kwarg_inputs is None else ((), dict(kwarg_inputs))
+    return tuple(args) if type(args) in (list, tuple) else (args,), dict(kwarg_inputs or {})
+
+
+def weights_of(module: nn.Module) -> list[torch.Tensor]:
+    return list(itertools.chain(module.parameters(), module.buffers()))
+
+
+def choose_device(weights: Iterable[Any], inputs: Iterable[Any]) -> torch.device:
+    """The GPU that holds an input or a weight; else the CPU, if the examples are there."""
+    examples = graphs.tensors_in(list(inputs))
+    for tensor in examples + graphs.tensors_in(list(weights)):
+        if tensor.is_cuda:
+            return tensor.device
+    if examples or not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def export(module: nn.Module, examples: Examples, device: torch.device | None) -> ExportedProgram:
+    leaves, spec = pytree.tree_flatten(examples)
+    device = device or choose_device(weights_of(module), leaves)
+    if any(weight.device != device for weight in weights_of(module)):
+        module = copy.deepcopy(module).to(device)
+    ranged = [leaf for leaf in leaves if isinstance(leaf, Input) and isinstance(leaf.shape, dict)]
+    # A size of 1 would be traced as a constant, so it is raised to 2. That may break a relation
+    # between inputs, which the largest shapes keep.
+    raised = any(_traced_shape(leaf, False) != leaf.opt_shape for leaf in ranged)
+    failure = None
+    for largest in (False, True) if raised else (False,):
+        shapes = ShapesCollection()
+        args, kwargs = pytree.tree_unflatten(
+            [_example(leaf, device, largest, shapes) for leaf in leaves], spec
+        )
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                program = torch.export.export(
+                    module, args, kwargs, dynamic_shapes=shapes if ranged else None, strict=False
+                )
+        except Exception as error:
+            failure = failure or error
+        else:
+            _restore_lower_bounds(program, leaves)
+            return program
+    assert failure is not None
+    raise ExportError(
+        f"torch.export could not capture {type(module).__name__}. For control flow that depends "
+        f"on data, use ir='torch_compile'.\n{_cause(failure)}"
+    ) from failure
+
+
+def _cause(error: Exception) -> str:
+    reasons = [line for line in str(error).splitlines()[1:] if line.lstrip().startswith("- ")]
+    return "\n".join([first_line(error), *reasons])
+
+
+def _traced_shape(spec: Input, largest: bool) -> tuple[int, ...]:
+    bounds = zip(spec.min_shape, spec.max_shape if largest else spec.opt_shape, spec.max_shape)
+    return tuple(size if low == high else max(size, 2) for low, size, high in bounds)
+
+
+def _example(leaf: Any, device: torch.device, largest: bool, shapes: ShapesCollection) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        # A new object each time: export would merge two inputs that are given the same tensor.
+        return leaf.detach().to(device)
+    if not isinstance(leaf, Input):
+        return leaf
+    fixed = Input(_traced_shape(leaf, largest), dtype=leaf.dtype, tensor_domain=leaf.tensor_domain)
+    tensor = fixed.example_tensor().to(device)
+    shapes[tensor] = {
+        dim: Dim.DYNAMIC(min=low, max=max(high, 3) if low < 2 else high)
+        for dim, (low, high) in enumerate(zip(leaf.min_shape, leaf.max_shape, strict=True))
+        if low != high
+    }
+    return tensor
+
+
+def _restore_lower_bounds(program: ExportedProgram, leaves: list[Any]) -> None:
+    """Export raises a minimum of 0 or 1 to 2; put back the bounds that were asked for."""
+    user_inputs = graphs.placeholders(program.graph)[
+        len(program.graph_signature.input_specs) - len(leaves) :
+    ]
+    slots = [Slot.like(node.name, graphs.value(node)) for node in user_inputs]
+    for symbol, asked in ranges.requested(slots, leaves).items():
+        traced = program.range_constraints[symbol]
+        bounds = ranges.clamp(asked, traced.lower if traced.lower > 2 else 0, traced.upper)
+        program.range_constraints[symbol] = ValueRanges(bounds.min, bounds.max)

@@ -1,0 +1,126 @@
+"""Replaces an op that has no converter with simpler ops, when all of those have one.
+
+An op whose parts could not all run in TensorRT stays whole: PyTorch's own kernel is then both
+faster and closer to eager than a mixture.
+"""
+
+import functools
+import logging
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Graph, Node
+
+from refcompiler import graphs, support, symbols
+from refcompiler.errors import first_line
+from refcompiler.graphs import aten
+from refcompiler.lowering import folding, rewrites, subgraphs
+from refcompiler.lowering.subgraphs import SubgraphTracer
+from refcompiler.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+# These read memory by strides, which a tensor has only in PyTorch.
+_STRIDED = {aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default}
+
+
+@functools.cache
+def _table(experimental: bool) -> dict[Any, Callable[..., Any]]:
+    core = torch._decomp._core_aten_decompositions_post_autograd()
+    others = torch._decomp.decomposition_table if experimental else {}
+    borrowed = torch._decomp.get_decompositions(rewrites.BORROWED)
+    return {**others, **core, **borrowed, **rewrites.OWN}
+
+
+class Decomposer:
+    def __init__(self, tracer: SubgraphTracer, settings: Settings) -> None:
+        self.tracer, self.settings = tracer, settings
+        self.table = _table(settings.enable_experimental_decompositions)
+        self.expansions: dict[Hashable, Graph | str | None] = {}
+
+    def run(self, source: Graph) -> Graph:
+        self._pin_strided_views(source)
+        folding.fold_constants(source)
+        graph = Graph()
+        copies: dict[Node, Any] = {}
+        for node in source.nodes:
+            parts = self._expansion(node)
+            if isinstance(parts, Graph):
+                inputs = [copies[operand] for operand in node.all_input_nodes]
+                copies[node] = graphs.inline(graph, parts, inputs, node)
+            else:
+                copies[node] = graphs.copy_node(graph, node, copies)
+                if parts:
+                    copies[node].meta[graphs.OBSTACLE] = parts
+        folding.fold_constants(graph)
+        return graph
+
+    def _pin_strided_views(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            if node.target in _STRIDED:
+                view = node.all_input_nodes[0]
+                while parent := self.tracer.viewed(view):
+                    view.meta[graphs.PINNED] = "as_strided reads the memory behind it"
+                    view = parent
+
+    def _expansion(self, node: Node) -> Graph | str | None:
+        """A node's parts, or what keeps them out of TensorRT, or None if it needs or has none."""
+        op = node.target
+        if not isinstance(op, OpOverload) or not (op in self.table or subgraphs.is_composite(op)):
+            return None
+        if support.exclusion(node, self.settings) or not support.refusal(node, self.settings):
+            return None
+        if graphs.has_effect(node):
+            return None
+        if symbols.depends_on_data(graphs.value([node, *node.all_input_nodes])):
+            return support.DATA_DEPENDENT
+        used = graphs.used_results(node)
+        key = (subgraphs.signature(node), used and frozenset(used))
+        if key not in self.expansions:
+            self.expansions[key] = None  # ends the recursion if a decomposition leads back here
+            self.expansions[key] = self._expand(node, used)
+        return self.expansions[key]
+
+    def _expand(self, node: Node, used: set[int] | None) -> Graph | str | None:
+        def decomposed(*args: Any, **kwargs: Any) -> Any:
+            op: Any = node.target
+            result = self.table[op](*args, **kwargs) if op in self.table else NotImplemented
+            if result is NotImplemented:
+                result = op(*args, **kwargs)  # tracing takes a composite op apart
+            if used is None:
+                return result
+            return [part if index in used else None for index, part in enumerate(result)]
+
+        try:
+            parts = self.tracer.trace(
+                subgraphs.call(node, decomposed), node.all_input_nodes, pure=True
+            )
+        except subgraphs.NarrowsShapes as condition:
+            return f"its decomposition holds only for some sizes ({condition})"
+        except Exception as error:
+            logger.debug("decomposing %s failed", graphs.describe(node), exc_info=True)
+            return f"its decomposition failed with {first_line(error)}"
+        parts = self.run(parts)
+        for part in parts.nodes:
+            if part.op != "call_function" or graphs.is_size(part):
+                continue
+            excluded = self.settings.torch_executed_ops.intersection(
+                support.overloads(part.all_input_nodes[0] if graphs.is_getitem(part) else part)
+            )
+            if not excluded and (reason := support.refusal(part, self.settings)):
+                if part.target is node.target:
+                    return None
+                nested = graphs.OBSTACLE in part.meta
+                return reason if nested else f"needs {graphs.op_name(part)}: {reason}"
+        return parts if self._same_types(node, parts, used) else None
+
+    @staticmethod
+    def _same_types(node: Node, parts: Graph, used: set[int] | None) -> bool:
+        """Some decompositions, such as those of norms, differ from the kernel in a result dtype."""
+        before, after = graphs.value(node), graphs.value(graphs.outputs(parts))
+        if used is not None:
+            before = [before[index] for index in sorted(used)]
+        dtypes = [[t.dtype for t in graphs.tensors_in(values)] for values in (before, after)]
+        return dtypes[0] == dtypes[1]

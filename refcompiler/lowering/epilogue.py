@@ -1,0 +1,82 @@
+"""Keeps eager's aliasing. An engine can only return fresh tensors, so an epilogue does the rest.
+
+It copies new values into mutated inputs, and takes the outputs that are views of an input or of
+one another. None of that is arithmetic, so it counts as no segment.
+"""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from refcompiler import graphs
+from refcompiler.graphs import aten
+from refcompiler.lowering.mutation import Pure
+from refcompiler.lowering.subgraphs import SubgraphTracer
+
+
+def split(pure: Pure, tracer: SubgraphTracer) -> tuple[Graph, Graph]:
+    """The body, which is `pure.graph` with new outputs, and the epilogue."""
+    body, tail = pure.graph, Graph()
+    inputs = graphs.placeholders(body)
+    copies: dict[Node, Any] = {node: graphs.add_placeholder(tail, node) for node in inputs}
+    results: dict[Node, Node] = {}
+
+    def result(node: Node) -> Node:
+        if node not in results:
+            with tail.inserting_after(graphs.placeholders(tail)[-1] if copies or results else None):
+                results[node] = graphs.add_placeholder(tail, node)
+        return results[node]
+
+    def root(node: Node) -> Node:
+        while node not in copies and (parent := tracer.viewed(node)):
+            node = parent
+        return node
+
+    def view(node: Node) -> Node:
+        if node in copies:
+            return copies[node]  # type: ignore[no-any-return]
+        parent = tracer.viewed(node)
+        if parent is None:
+            return result(node)
+        copies[node] = tail.node_copy(node, lambda n: view(n) if n is parent else result(n))
+        return copies[node]  # type: ignore[no-any-return]
+
+    for target, version in pure.updates.items():
+        tail.call_function(aten.copy_.default, (copies[target], result(version)))
+    copies.update({version: copies[target] for target, version in pure.updates.items()})
+    roots = {node: root(node) for node in body.output_node().all_input_nodes}
+    shared = Counter(roots.values())
+    aliased = {node for node, base in roots.items() if base in copies or shared[base] > 1}
+    tail.output(map_arg(graphs.outputs(body), lambda n: view(n) if n in aliased else result(n)))
+    body.output_node().args = (tuple(results),)
+    graphs.remove_dead_code(body)
+    return body, tail
+
+
+def unshare_outputs(body: Graph) -> None:
+    """Copy each output that folding or a decomposition left as a view of something older."""
+    output = body.output_node()
+    taken: set[Node] = set()
+    results = []
+    for node in graphs.outputs(body):
+        base = node
+        while isinstance(base, Node) and _may_alias(base):
+            base = base.all_input_nodes[0]
+        is_tensor = isinstance(graphs.value(node), torch.Tensor)
+        if is_tensor and (base.op != "call_function" or base in taken):
+            with body.inserting_before(output):
+                copy = body.call_function(aten.clone.default, (node,))
+            copy.meta.update({"val": graphs.value(node), graphs.GLUE: True})
+            node = copy
+        taken.add(base)
+        results.append(node)
+    output.args = (tuple(results),)
+
+
+def _may_alias(node: Node) -> bool:
+    source = node.all_input_nodes[0] if graphs.is_getitem(node) else node
+    return isinstance(source.target, OpOverload) and source.target.is_view

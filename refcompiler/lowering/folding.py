@@ -1,0 +1,49 @@
+"""Constant folding: runs at compile time every op that depends on no input."""
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from refcompiler import graphs, symbols
+
+# A result may outgrow its operands up to this many elements. Past it, computing beats storing.
+_MAX_GROWTH = 1 << 20
+
+
+def fold_constants(graph: Graph) -> None:
+    """Fold in place, and remove dead code."""
+    graphs.remove_dead_code(graph)
+    for node in list(graph.nodes):
+        if node.users and _is_foldable(node):
+            operands = node.all_input_nodes
+            args, kwargs = map_arg((node.args, node.kwargs), graphs.constant_of)
+            result = node.target(*args, **kwargs)
+            for reader in [node] if isinstance(result, torch.Tensor) else list(node.users):
+                tensor = result if reader is node else result[reader.args[1]]
+                with graph.inserting_before(node):
+                    constant = graphs.add_constant(graph, tensor, graphs.value(reader))
+                reader.replace_all_uses_with(constant)
+                if reader is not node:
+                    graph.erase_node(reader)
+            graph.erase_node(node)
+            for operand in operands:
+                if not operand.users:
+                    del operand.meta[graphs.ATTRIBUTE]  # frees each intermediate as we go
+                    graph.erase_node(operand)
+
+
+def _is_foldable(node: Node) -> bool:
+    # Only ATen is known to be free of side effects.
+    if not isinstance(node.target, OpOverload) or node.target.namespace != "aten":
+        return False
+    operands = [graphs.constant_of(operand) for operand in node.all_input_nodes]
+    if any(operand is None for operand in operands) or graphs.has_effect(node):
+        return False
+    example = graphs.value(node)
+    if not (isinstance(example, torch.Tensor) or graphs.used_results(node)):
+        return False
+    if symbols.symbols_in(example):
+        return False
+    sizes = [sum(t.numel() for t in graphs.tensors_in(side)) for side in (example, operands)]
+    return bool(sizes[0] <= sizes[1] + _MAX_GROWTH)

@@ -1,0 +1,156 @@
+"""Rewrites in-place ops as pure ones, leaving every other node as it is."""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from refcompiler import graphs, support
+from refcompiler.graphs import aten
+from refcompiler.lowering import subgraphs
+from refcompiler.lowering.subgraphs import SubgraphTracer
+from refcompiler.settings import Settings
+
+# These update their running statistics without saying so in their schemas.
+_STATISTICS = {
+    aten.batch_norm.default: "training",
+    aten.native_batch_norm.default: "training",
+    aten.instance_norm.default: "use_input_stats",
+}
+
+
+@dataclasses.dataclass
+class Pure:
+    graph: Graph
+    updates: dict[Node, Node]  # the final value of each placeholder that the model writes to
+    state: list[torch.Tensor]  # mutated weights; they follow the inputs as placeholders
+    mutated_inputs: list[int]
+
+
+def written(node: Node) -> list[Node]:
+    """The arguments whose elements a node changes."""
+    if not isinstance(node.target, OpOverload):
+        return []
+    if node.target in _STATISTICS:
+        given = graphs.arguments(node)
+        names = ["running_mean", "running_var"] if given[_STATISTICS[node.target]] else []
+    elif subgraphs.is_mutable(node):
+        given = graphs.arguments(node)
+        parameters = node.target._schema.arguments
+        names = [p.name for p in parameters if p.alias_info and p.alias_info.is_write]
+    else:
+        return []
+    found: list[Node] = []
+    map_arg([given[name] for name in names], found.append)
+    return found
+
+
+def functionalize(source: Graph, tracer: SubgraphTracer, settings: Settings) -> Pure:
+    for node in source.nodes:
+        _replace_in_place_view(node)
+    if not any(written(node) for node in source.nodes):
+        return Pure(source, {}, [], [])
+    return _Functionalizer(source, tracer, settings).run()
+
+
+def _replace_in_place_view(node: Node) -> None:
+    """`x.unsqueeze_(0)` changes no element, and later nodes already read its result."""
+    op = node.target
+    if isinstance(op, OpOverload) and torch.Tag.inplace_view in op.tags:
+        packet = getattr(aten, op.overloadpacket.__name__.removesuffix("_"), None)
+        for name in packet.overloads() if packet else []:
+            view = getattr(packet, name)
+            names = [[p.name for p in each._schema.arguments] for each in (op, view)]
+            if view.is_view and names[0] == names[1] and op._overloadname in (name, "default"):
+                node.target = view
+                return
+
+
+class _Functionalizer:
+    """Each write makes a new version of a root tensor; views of it are then taken afresh."""
+
+    def __init__(self, source: Graph, tracer: SubgraphTracer, settings: Settings) -> None:
+        self.source, self.tracer, self.settings = source, tracer, settings
+        self.graph = Graph()
+        self.copies: dict[Node, Any] = {}
+        self.parents: dict[Node, Node] = {}  # view -> what it views
+        self.views: dict[Node, list[Node]] = {}  # root -> its views that have a current copy
+        self.traces: dict[Hashable, Graph] = {}
+
+    def run(self) -> Pure:
+        for node in list(self.source.nodes):
+            targets = written(node)
+            returned = self._returned_argument(node, targets)
+            if returned is not None:
+                node.replace_all_uses_with(returned)
+            elif not targets and (parent := self.tracer.viewed(node)):
+                self.parents[node] = parent
+        roots = {self._chain(target)[0] for node in self.source.nodes for target in written(node)}
+        inputs = graphs.placeholders(self.source)
+        weights = [node for node in self.source.find_nodes(op="get_attr") if node in roots]
+        for node in inputs + weights:
+            self.copies[node] = graphs.add_placeholder(self.graph, node)
+        before = dict(self.copies)
+        for node in self.source.nodes:
+            if written(node):
+                self._write(node)
+            elif node not in before:
+                self._copy(node)
+        return Pure(
+            self.graph,
+            {first: self.copies[node] for node, first in before.items() if node in roots},
+            [node.meta[graphs.ATTRIBUTE].clone() for node in weights],
+            [index for index, node in enumerate(inputs) if node in roots],
+        )
+
+    @staticmethod
+    def _returned_argument(node: Node, targets: list[Node]) -> Node | None:
+        returns = node.target._schema.returns if targets else []  # type: ignore[union-attr]
+        return targets[0] if len(returns) == 1 and returns[0].alias_info else None
+
+    def _chain(self, node: Node) -> list[Node]:
+        """The root that a node views, then each view down to the node."""
+        chain = [node]
+        while chain[-1] in self.parents:
+            chain.append(self.parents[chain[-1]])
+        return chain[::-1]
+
+    def _current(self, node: Node) -> Any:
+        if node not in self.copies:
+            self._copy(node)
+        return self.copies[node]
+
+    def _copy(self, node: Node) -> None:
+        inputs = {source: self._current(source) for source in node.all_input_nodes}
+        self.copies[node] = graphs.copy_node(self.graph, node, inputs)
+        if node in self.parents:
+            self.views.setdefault(self._chain(node)[0], []).append(node)
+
+    def _write(self, node: Node) -> None:
+        chains = [self._chain(target) for target in written(node)]
+        roots = list(dict.fromkeys(chain[0] for chain in chains))
+        steps = [*dict.fromkeys(view for chain in chains for view in chain[1:]), node]
+        needed = [source for step in steps for source in step.all_input_nodes]
+        inputs = [source for source in dict.fromkeys(roots + needed) if source not in steps]
+
+        def replay(*values: Any) -> Any:
+            known = dict(zip(inputs, values, strict=True))
+            for step in steps:
+                known[step] = subgraphs.call(step)(*(known[n] for n in step.all_input_nodes))
+            return [known[root] for root in roots], known[node] if node.users else None
+
+        key = (bool(node.users), *(subgraphs.signature(step, inputs + steps) for step in steps))
+        if key not in self.traces:
+            self.traces[key] = self.tracer.trace(replay, inputs, pure=False)
+        if reason := support.exclusion(node, self.settings):
+            node.meta[graphs.PINNED] = reason
+        current = [self._current(source) for source in inputs]
+        versions, self.copies[node] = graphs.inline(self.graph, self.traces[key], current, node)
+        for root, version in zip(roots, versions, strict=True):
+            self.copies[root] = version
+            for view in self.views.pop(root, []):
+                del self.copies[view]

@@ -1,0 +1,61 @@
+"""Writes out the casts that `torch.autocast` makes inside the model's own regions."""
+
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Graph, Node
+
+from refcompiler import graphs
+from refcompiler.graphs import aten
+from refcompiler.lowering import subgraphs
+from refcompiler.lowering.subgraphs import SubgraphTracer
+
+
+def apply_autocast(source: Graph, tracer: SubgraphTracer, device: torch.device) -> Graph:
+    """A copy of the graph that gives the same dtypes with autocast off."""
+    graph = Graph()
+    copies: dict[Node, Any] = {}
+    key = f"Autocast{device.type.upper()}"
+    for node in source.nodes:
+        op, dtype = node.target, node.meta.get(graphs.AUTOCAST)
+        if dtype is None or not isinstance(op, OpOverload):
+            copies[node] = graphs.copy_node(graph, node, copies)
+        elif torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
+            # Each of autocast's policies amounts to casting the operands to the result's dtype.
+            wanted = graphs.tensors_in(graphs.value(node))[0].dtype
+            operands = {
+                operand: _cast(graph, copies[operand], wanted, node, tracer)
+                for operand in node.all_input_nodes
+            }
+            copies[node] = graphs.copy_node(graph, node, operands)
+        elif subgraphs.is_composite(op) and (inner := _if_cast_inside(node, tracer, device)):
+            inputs = [copies[operand] for operand in node.all_input_nodes]
+            copies[node] = graphs.inline(graph, inner, inputs, node)
+        else:
+            copies[node] = graphs.copy_node(graph, node, copies)
+    return graph
+
+
+def _cast(
+    graph: Graph, operand: Node, dtype: torch.dtype, user: Node, tracer: SubgraphTracer
+) -> Node:
+    example = graphs.value(operand)
+    eligible = (torch.float32, torch.float16, torch.bfloat16)
+    if dtype not in eligible or getattr(example, "dtype", None) not in set(eligible) - {dtype}:
+        return operand
+    cast = graph.call_function(aten._to_copy.default, (operand,), {"dtype": dtype})
+    with tracer.examples():
+        cast.meta["val"] = example.to(dtype)
+    return graphs.inherit(cast, user)
+
+
+def _if_cast_inside(node: Node, tracer: SubgraphTracer, device: torch.device) -> Graph | None:
+    """The parts of a composite op, if autocast changes any of them."""
+    if subgraphs.is_mutable(node) or node.target.is_view:  # type: ignore[union-attr]
+        return None
+    inputs = node.all_input_nodes
+    with torch.autocast(device.type, node.meta[graphs.AUTOCAST], cache_enabled=False):
+        inner = tracer.trace(subgraphs.call(node), inputs, pure=True)
+    casts = inner.find_nodes(op="call_function", target=aten._to_copy.default)
+    return inner if casts else None

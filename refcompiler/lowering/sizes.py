@@ -1,0 +1,62 @@
+"""Computes every symbolic size from the graph's inputs, ahead of all tensor work.
+
+No segment then has to return a size, and an engine can derive the ones it needs.
+"""
+
+import sympy
+import torch
+from torch.fx import Graph, Node, Proxy
+from torch.fx.proxy import GraphAppendingTracer
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+from refcompiler import graphs, symbols
+from refcompiler.graphs import aten
+
+
+def hoist(graph: Graph) -> None:
+    first = next(node for node in graph.nodes if node.op != "placeholder")
+    stale = [node for node in graph.nodes if node.op == "call_function" and graphs.is_size(node)]
+    before = set(graph.nodes)
+    tracer = GraphAppendingTracer(graph)
+    with graph.inserting_before(first):
+        known = {symbol: Proxy(node, tracer) for symbol, node in _read_symbols(graph).items()}
+        computed: dict[sympy.Basic, Node | float] = {}
+        for node in stale:
+            size = symbols.expression(graphs.value(node))
+            if not size.free_symbols <= known.keys():
+                continue
+            if size not in computed:
+                found = sympy_interp(PythonReferenceAnalysis, known, size)
+                computed[size] = found.node if isinstance(found, Proxy) else found
+            replacement = computed[size]
+            if isinstance(replacement, Node):
+                replacement.meta["val"] = graphs.value(node)
+            node.replace_all_uses_with(replacement)  # type: ignore[arg-type]
+    for node in stale:
+        if not node.users:
+            graph.erase_node(node)
+    for node in graph.nodes:
+        if node not in before:
+            node.meta[graphs.GLUE] = True
+
+
+def _read_symbols(graph: Graph) -> dict[sympy.Symbol, Node]:
+    """Add a node for each symbol, marked so that a segment which needs it can be given it."""
+    found: dict[sympy.Symbol, Node] = {}
+    for source in graphs.placeholders(graph):
+        example = graphs.value(source)
+        is_tensor = isinstance(example, torch.Tensor)
+        for dim, size in enumerate(example.shape if is_tensor else [example]):
+            form = isinstance(size, torch.SymInt) and symbols.linear_form(size.node.expr)
+            if form and form[0] not in found:
+                symbol, factor, offset = form
+                node = (
+                    graph.call_function(aten.sym_size.int, (source, dim)) if is_tensor else source
+                )
+                if (factor, offset) != (1, 0):
+                    node = ((Proxy(node, GraphAppendingTracer(graph)) - offset) // factor).node
+                    size = (size - offset) // factor
+                node.meta.update({"val": size, graphs.SYMBOL: symbol})
+                found[symbol] = node
+    return found

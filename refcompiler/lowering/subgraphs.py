@@ -1,0 +1,147 @@
+"""Traces a small function on a few nodes' example values, for a pass to splice in."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import OpOverload
+from torch._subclasses import FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
+from torch.fx import Graph, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.node import map_arg
+
+from refcompiler import graphs, symbols
+
+
+class NarrowsShapes(Exception):  # noqa: N818
+    """The traced function holds for only some of the sizes that the graph accepts."""
+
+
+class SubgraphTracer:
+    def __init__(self, fake_mode: FakeTensorMode) -> None:
+        self.fake_mode = fake_mode
+        self._aliases: dict[Hashable, int | None] = {}
+
+    @contextlib.contextmanager
+    def examples(self) -> Iterator[None]:
+        """Compute on example values, without adding conditions to the caller's symbolic sizes."""
+
+        def refuse(condition: Any, *_: Any) -> None:
+            raise NarrowsShapes(str(condition))
+
+        with contextlib.ExitStack() as stack:
+            if self.fake_mode.shape_env is not None:
+                # ShapeEnv calls this hook just before it records a guard.
+                stack.enter_context(
+                    mock.patch.object(self.fake_mode.shape_env, "_check_frozen", refuse)
+                )
+            stack.enter_context(self.fake_mode)
+            stack.enter_context(enable_python_dispatcher())
+            yield
+
+    def trace(self, function: Callable[..., Any], inputs: Sequence[Node], *, pure: bool) -> Graph:
+        """The graph of `function(*inputs)`. Unless `pure`, in-place ops are rewritten."""
+
+        def run(*values: Any) -> Any:
+            if pure:
+                return (function(*values),)
+            return (dispatch_functionalize(function, FunctionalTensorMode())(*values),)
+
+        with self.examples():
+            # Tracing tells tensors apart by identity, and nodes may share an example.
+            values = [
+                found.detach() if isinstance(found, torch.Tensor) else found
+                for found in graphs.value(list(inputs))
+            ]
+            traced = make_fx(run)(*values)
+        graph = graphs.from_module(traced)
+        graph.output_node().args = (graphs.outputs(graph)[0],)
+        for node in graph.find_nodes(op="get_attr"):
+            if (tensor := graphs.constant_of(node)) is not None:
+                node.meta["val"] = self.fake_mode.from_tensor(tensor, static_shapes=True)
+        graphs.remove_dead_code(graph)
+        if pure and any(is_mutable(node) for node in graph.nodes):
+            return self.trace(function, inputs, pure=False)
+        return graph
+
+    def viewed(self, node: Node) -> Node | None:
+        """The argument whose memory a node's result shares in eager PyTorch, if any."""
+        if graphs.is_getitem(node):
+            source = node.all_input_nodes[0]
+            return source if self.viewed(source) else None
+        op = node.target
+        if not isinstance(op, OpOverload) or is_mutable(node) or not node.all_input_nodes:
+            return None
+        if not is_composite(op):
+            return node.all_input_nodes[0] if op.is_view else None
+        # Whether `reshape`, `to` or `dropout` copies depends on its arguments.
+        key = signature(node)
+        if key not in self._aliases:
+            self._aliases[key] = self._find_alias(node)
+        index = self._aliases[key]
+        return None if index is None else node.all_input_nodes[index]
+
+    def root(self, node: Node) -> Node:
+        """The node that owns the memory which this one views."""
+        while parent := self.viewed(node):
+            node = parent
+        return node
+
+    def _find_alias(self, node: Node) -> int | None:
+        values = graphs.value(node.all_input_nodes)
+        if symbols.depends_on_data(graphs.value(node)) and not node.target.is_view:  # type: ignore[union-attr]
+            return None
+        shape_env = self.fake_mode.shape_env
+        quiet = shape_env.suppress_guards() if shape_env else contextlib.nullcontext()
+        with self.fake_mode, enable_python_dispatcher(), quiet:
+            values = [
+                torch.empty_strided(v.shape, v.stride(), dtype=v.dtype, device=v.device)
+                if isinstance(v, torch.Tensor) and not node.target.is_view  # type: ignore[union-attr]
+                else v
+                for v in values
+            ]
+            results = graphs.tensors_in(call(node)(*values))
+        for index, given in enumerate(values):
+            if isinstance(given, torch.Tensor) and any(
+                torch._C._is_alias_of(given, result) for result in results
+            ):
+                return index
+        return None
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether PyTorch itself defines the op in terms of other ops."""
+    return bool(op._can_decompose())
+
+
+def is_mutable(node: Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+
+
+def call(node: Node, function: Callable[..., Any] | None = None) -> Callable[..., Any]:
+    """The node as a function of its input nodes' values, with `function` in place of its op."""
+
+    def run(*values: Any) -> Any:
+        given = dict(zip(node.all_input_nodes, values, strict=True))
+        args, kwargs = map_arg((node.args, node.kwargs), given.__getitem__)
+        return (function or node.target)(*args, **kwargs)  # type: ignore[operator]
+
+    return run
+
+
+def signature(node: Node, inputs: Sequence[Node] | None = None) -> Hashable:
+    """Equal for nodes that trace alike, as the layers of a deep model do."""
+    inputs = node.all_input_nodes if inputs is None else inputs
+
+    def sketch(source: Node) -> Any:
+        found = graphs.value(source)
+        if isinstance(found, torch.Tensor):
+            strides = found.stride() if found.layout == torch.strided else found.layout
+            found = (found.dtype, found.device, tuple(found.shape), strides)
+        return "node", inputs.index(source) if source in inputs else None, found
+
+    return node.target, repr(map_arg((node.args, node.kwargs), sketch))

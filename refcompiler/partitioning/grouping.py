@@ -1,0 +1,117 @@
+"""The two ways to group nodes. Each group can run as a unit, in some order of the groups."""
+
+import heapq
+import itertools
+from collections.abc import Container, Iterable, Mapping, Sequence
+
+from torch.fx import Node
+
+from refcompiler import graphs
+
+Dependencies = Mapping[Node, Sequence[Node]]
+
+
+def dependencies(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
+    """What each node must wait for among `nodes`: its operands, and the effects before it."""
+    members = set(nodes)
+    found = {node: [n for n in node.all_input_nodes if n in members] for node in nodes}
+    # Without example values nothing says what a write changes, so no node may pass one.
+    barrier, since = None, []
+    for node in nodes:
+        found[node] += [barrier] if barrier else []
+        if "val" not in node.meta and graphs.may_write(node):
+            found[node] += since
+            barrier, since = node, []
+        else:
+            since.append(node)
+    for earlier, later in itertools.pairwise(filter(graphs.has_effect, nodes)):
+        found[later].append(earlier)
+    return found
+
+
+def alternating_runs(waits: Dependencies, accelerated: Container[Node]) -> list[list[Node]]:
+    """Take every ready node of one kind, then of the other, until none is left."""
+    nodes = list(waits)
+    followers: dict[Node, list[int]] = {node: [] for node in nodes}
+    for index, node in enumerate(nodes):
+        for earlier in set(waits[node]):
+            followers[earlier].append(index)
+
+    def runs(kind: bool) -> list[list[Node]]:
+        pending = [len(set(waits[node])) for node in nodes]
+        ready: dict[bool, list[int]] = {True: [], False: []}
+        for index, node in enumerate(nodes):
+            if not pending[index]:
+                ready[node in accelerated].append(index)
+        found = []
+        while ready[True] or ready[False]:
+            run = []
+            while ready[kind]:
+                run.append(nodes[heapq.heappop(ready[kind])])
+                for index in followers[run[-1]]:
+                    pending[index] -= 1
+                    if not pending[index]:
+                        heapq.heappush(ready[nodes[index] in accelerated], index)
+            found += [run] if run else []
+            kind = not kind
+        return found
+
+    def cost(found: list[list[Node]]) -> tuple[int, int]:
+        return sum(run[0] in accelerated for run in found), len(found)
+
+    return min(runs(True), runs(False), key=cost)
+
+
+def largest_groups(waits: Dependencies, accelerated: Container[Node]) -> list[list[Node]]:
+    """Groups of accelerated nodes, each in turn the largest that closes no cycle.
+
+    A node can join any run between the earliest that its operands allow and the latest that its
+    readers allow. The run with the most candidates takes them all; that splits the rest in two.
+    """
+    groups = []
+    pending = [list(waits)]
+    while pending:
+        nodes = pending.pop()
+        members = set(nodes)
+        before = {node: [n for n in waits[node] if n in members] for node in nodes}
+        after: dict[Node, list[Node]] = {node: [] for node in nodes}
+        for node in nodes:
+            for earlier in before[node]:
+                after[earlier].append(node)
+        earliest = _depths(nodes, before, accelerated)
+        remaining = _depths(reversed(nodes), after, accelerated)
+        candidates = [node for node in nodes if node in accelerated]
+        if not candidates:
+            continue
+        last = max(earliest[node] for node in candidates)
+        changes = [0] * (last + 2)
+        for node in candidates:
+            if graphs.is_getitem(node):
+                remaining[node] = remaining[node.all_input_nodes[0]]  # stays with its op
+            else:
+                changes[earliest[node]] += 1
+                changes[last - remaining[node] + 1] -= 1
+        sizes = list(itertools.accumulate(changes))
+        best = max(range(last + 1), key=lambda run: (sizes[run], -abs(2 * run - last)))
+        groups.append([n for n in candidates if earliest[n] <= best <= last - remaining[n]])
+        members.difference_update(groups[-1])
+        later = set(groups[-1])
+        for node in nodes:
+            if not later.isdisjoint(before[node]):
+                later.add(node)
+        pending.append([n for n in nodes if n in members and n not in later])
+        pending.append([n for n in nodes if n in members and n in later])
+    return groups
+
+
+def _depths(
+    nodes: Iterable[Node], waits: Dependencies, accelerated: Container[Node]
+) -> dict[Node, int]:
+    """How many times the longest path to each node leaves TensorRT."""
+    depths: dict[Node, int] = {}
+    for node in nodes:
+        depths[node] = max(
+            (depths[n] + (n in accelerated and node not in accelerated) for n in waits[node]),
+            default=0,
+        )
+    return depths

@@ -1,0 +1,87 @@
+"""Moves groups of nodes into child modules."""
+
+import graphlib
+import heapq
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch.fx import Graph, GraphModule, Node
+
+from refcompiler import graphs, symbols
+from refcompiler.partitioning.grouping import Dependencies
+
+
+def outline(
+    source: Graph,
+    groups: Sequence[Sequence[Node]],
+    waits: Dependencies,
+    name: Callable[[int, Sequence[Node]], str],
+) -> GraphModule:
+    """A module that calls one child per group, named by its place in the order of execution."""
+    symbol_nodes = {n.meta[graphs.SYMBOL]: n for n in source.nodes if graphs.SYMBOL in n.meta}
+    group_of = {node: group for group in groups for node in group}
+    parent = Graph()
+    copies: dict[Node, Any] = {}
+    count = 0
+    for node in _schedule(source, group_of, waits):
+        if node not in group_of:
+            copies[node] = parent.node_copy(node, copies.__getitem__)
+            continue
+        child, inputs, results = _extract(group_of[node], symbol_nodes)
+        call = parent.create_node(
+            "call_module", name(count, group_of[node]), tuple(copies[n] for n in inputs)
+        )
+        call.meta[graphs.ATTRIBUTE] = child
+        count += 1
+        for index, result in enumerate(results):
+            copies[result] = parent.call_function(operator.getitem, (call, index))
+            if "val" in result.meta:
+                copies[result].meta["val"] = result.meta["val"]
+    for node in reversed(parent.nodes):
+        if not node.users and (node.op == "get_attr" or graphs.GLUE in node.meta):
+            parent.erase_node(node)
+    return graphs.to_module(parent)
+
+
+def _schedule(
+    source: Graph, group_of: Mapping[Node, Sequence[Node]], waits: Dependencies
+) -> list[Node]:
+    """The loose nodes and each group's first node, as near to their original order as can be."""
+    nodes = list(source.nodes)
+    position = {node: index for index, node in enumerate(nodes)}
+    unit = {node: position[group_of.get(node, [node])[0]] for node in nodes}
+    order: graphlib.TopologicalSorter[int] = graphlib.TopologicalSorter()
+    for node in nodes:
+        earlier = {unit[n] for n in (*node.all_input_nodes, *waits.get(node, ()))}
+        order.add(unit[node], *earlier - {unit[node]})
+    order.prepare()
+    ready: list[int] = []
+    scheduled = []
+    while order.is_active():
+        for index in order.get_ready():
+            heapq.heappush(ready, index)
+        scheduled.append(heapq.heappop(ready))
+        order.done(scheduled[-1])
+    return [nodes[index] for index in scheduled]
+
+
+def _extract(
+    group: Sequence[Node], symbol_nodes: Mapping[Any, Node]
+) -> tuple[GraphModule, list[Node], list[Node]]:
+    members = set(group)
+    outside = list(
+        dict.fromkeys(n for node in group for n in node.all_input_nodes if n not in members)
+    )
+    inputs = [node for node in outside if node.op != "get_attr"]
+    # An engine reads its symbols off its inputs' shapes, and is passed those that it cannot.
+    shown = set(symbols.expressions_in(graphs.value(inputs)))
+    needed = symbols.symbols_in(graphs.value([*inputs, *group]))
+    inputs += [node for symbol, node in symbol_nodes.items() if symbol in needed - shown]
+    graph = Graph()
+    copies = {node: graphs.add_placeholder(graph, node) for node in inputs}
+    for node in [*(n for n in outside if n.op == "get_attr"), *group]:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    results = [node for node in group if not members.issuperset(node.users)]
+    graph.output(tuple(copies[node] for node in results))
+    return graphs.to_module(graph), inputs, results

@@ -1,0 +1,95 @@
+"""Decides where each node runs, and records why."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from torch.fx import Graph, GraphModule, Node
+
+from refcompiler import graphs, support
+from refcompiler.errors import UnsupportedError
+from refcompiler.partitioning import grouping
+from refcompiler.partitioning.outline import outline
+from refcompiler.settings import Settings
+
+ACCELERATED = "_run_on_acc_"
+IN_PYTORCH = "_run_on_gpu_"
+
+
+@dataclasses.dataclass(frozen=True)
+class SupportSummary:
+    """Where the ops of a graph run."""
+
+    segments: dict[str, dict[str, int]]  # each TensorRT segment's ops, with their counts
+    fallbacks: list[tuple[str, str, str]]  # op, place in the model and reason, for the rest
+
+    def __str__(self) -> str:
+        inside = sum(sum(ops.values()) for ops in self.segments.values())
+        count = len(self.segments)
+        lines = [
+            f"{inside} of {inside + len(self.fallbacks)} ops run in "
+            f"{count} TensorRT segment{'' if count == 1 else 's'}"
+        ]
+        for name, ops in self.segments.items():
+            lines += [f"{name}:", *(f"  {times:5} x {op}" for op, times in ops.items())]
+        if self.fallbacks:
+            lines += ["In PyTorch:", *(f"  {line}" for line in _listing(self.fallbacks))]
+        return "\n".join(lines)
+
+
+def operations(nodes: Iterable[Node]) -> list[Node]:
+    """The nodes that do work of their own."""
+    return [node for node in nodes if _is_call(node) and not graphs.is_getitem(node)]
+
+
+def fallback(node: Node, reason: str) -> tuple[str, str, str]:
+    return graphs.op_name(node), graphs.place(node), reason
+
+
+def partition(graph: Graph, settings: Settings) -> tuple[GraphModule, SupportSummary]:
+    nodes = [node for node in graph.nodes if _is_call(node)]
+    reasons = {node: why for node in nodes if (why := support.refusal(node, settings))}
+    if settings.require_full_compilation and reasons and not settings.dryrun:
+        lines = _listing(fallback(node, reasons[node]) for node in operations(reasons))
+        raise UnsupportedError(
+            "require_full_compilation is set, but these ops must run in PyTorch:\n  "
+            + "\n  ".join(lines)
+        )
+    waits = grouping.dependencies(nodes)
+    accelerated = set(nodes) - reasons.keys()
+    fast = settings.use_fast_partitioner
+    groups = (grouping.alternating_runs if fast else grouping.largest_groups)(waits, accelerated)
+    least = 0 if settings.require_full_compilation else settings.min_block_size
+    for group in groups:
+        size = len(operations(group))
+        if group[0] in accelerated and size < least:
+            accelerated.difference_update(group)
+            why = f"its group of {size} is below min_block_size={least}"
+            reasons.update(dict.fromkeys(group, why))
+    if fast:
+        groups = grouping.alternating_runs(waits, accelerated)
+    else:
+        groups = [group for group in groups if group[0] in accelerated]
+
+    segments = {}
+
+    def name(index: int, group: Sequence[Node]) -> str:
+        if group[0] not in accelerated:
+            return f"{IN_PYTORCH}{index}"
+        segments[f"{ACCELERATED}{index}"] = dict(Counter(map(graphs.op_name, operations(group))))
+        return f"{ACCELERATED}{index}"
+
+    module = outline(graph, groups, waits, name)
+    left = [fallback(node, reasons[node]) for node in operations(nodes) if node in reasons]
+    return module, SupportSummary(segments, left)
+
+
+def _is_call(node: Node) -> bool:
+    return node.op.startswith("call_") and graphs.GLUE not in node.meta
+
+
+def _listing(fallbacks: Iterable[tuple[str, str, str]]) -> list[str]:
+    return [
+        f"{op}{f' ({place})' if place else ''}{f' x {times}' if times > 1 else ''}: {reason}"
+        for (op, place, reason), times in Counter(fallbacks).items()
+    ]

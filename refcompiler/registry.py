@@ -1,0 +1,54 @@
+"""Which ops have a converter, and what each converter accepts. Free of TensorRT."""
+
+import dataclasses
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
+
+import torch
+from torch._ops import OpOverload
+
+FLOATS = frozenset({torch.float32, torch.float16, torch.bfloat16})
+INTEGERS = frozenset({torch.int32, torch.int64})
+NUMBERS = FLOATS | INTEGERS
+ANY = NUMBERS | {torch.bool}
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclasses.dataclass(frozen=True)
+class Converter:
+    convert: Callable[..., Any]
+    dtypes: frozenset[torch.dtype]
+    check: Callable[..., str | None] | None
+    dynamic_shapes: bool
+    results: int | None
+    product: bool
+
+
+CONVERTERS: dict[OpOverload, Converter] = {}
+
+
+def converter(
+    *ops: OpOverload,
+    dtypes: Collection[torch.dtype] = ANY,
+    check: Callable[..., str | None] | None = None,
+    dynamic_shapes: bool = True,
+    results: int | None = None,
+    product: bool = False,
+) -> Callable[[Function], Function]:
+    """Register `convert(net, *arguments)`, which gets the op's arguments in schema order.
+
+    Args:
+        dtypes: what the op's first tensor argument may be.
+        check: gets the same arguments, as example values; returns why it declines, or None.
+        dynamic_shapes: whether sizes may be symbolic.
+        results: how many of the op's leading results the converter makes, if not all.
+        product: the op is a matrix product or convolution, which TensorRT computes in TF32.
+    """
+
+    def register(convert: Function) -> Function:
+        entry = Converter(convert, frozenset(dtypes), check, dynamic_shapes, results, product)
+        CONVERTERS.update(dict.fromkeys(ops, entry))
+        return convert
+
+    return register

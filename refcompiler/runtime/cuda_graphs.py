@@ -1,0 +1,186 @@
+"""Replays a function's GPU work as one CUDA graph per input shape."""
+
+import collections
+import contextlib
+import gc
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Graph, Node
+
+from refcompiler import graphs, registry, symbols
+from refcompiler.errors import first_line, warn
+from refcompiler.runtime import streams
+from refcompiler.runtime.engine import capture_resources
+
+MAX_GRAPHS = 8
+_MAX_SHAPES_SEEN = 256
+# A graph is displaced only once it has sat unused for this many calls. Otherwise traffic that
+# cycles through more shapes than the cache holds would pay for a capture on every call.
+_IDLE_CALLS = 16 * MAX_GRAPHS
+
+_capturing = threading.Lock()
+
+
+def is_capturable(graph: Graph, device: torch.device) -> bool:
+    """Whether every op is known to stay on the GPU, never synchronise and draw no random number."""
+    return all(_is_capturable(node, device) for node in graph.nodes)
+
+
+def _is_capturable(node: Node, device: torch.device) -> bool:
+    example, op = graphs.value(node), node.target
+    if symbols.depends_on_data(example):
+        return False
+    if node.op != "get_attr" and any(x.device != device for x in graphs.tensors_in(example)):
+        return False
+    if not node.op.startswith("call_") or graphs.is_getitem(node) or graphs.GLUE in node.meta:
+        return True
+    if not isinstance(op, OpOverload) or graphs.has_effect(node) or "strided" in op.name():
+        return False
+    operands = graphs.tensors_in(graphs.value(node.all_input_nodes))
+    if any(x.device != device and (x.dim() or "copy" in op.name()) for x in operands):
+        return False
+    if "index" in op.name() and any(x.dtype in (torch.bool, torch.uint8) for x in operands[1:]):
+        return False  # a mask is first turned into positions, on the host's orders
+    plain = {torch.Tag.core, torch.Tag.pointwise}.intersection(op.tags) or op.is_view
+    return op.namespace == "aten" and bool(plain or op in registry.CONVERTERS or _is_common(op))
+
+
+def _is_common(op: OpOverload) -> bool:
+    """Composite ops that are often left to PyTorch whole."""
+    return op.overloadpacket.__name__ in _COMMON
+
+
+_COMMON = frozenset(
+    """
+    adaptive_avg_pool2d batch_norm conv1d conv2d conv3d conv_transpose2d dropout group_norm
+    layer_norm log_softmax max_pool2d softmax
+    """.split()  # noqa: SIM905
+)
+
+
+class _Capture:
+    """One CUDA graph, with the buffers that it reads and writes."""
+
+    def __init__(
+        self, function: Callable[..., Sequence[Any]], args: Sequence[Any], device: torch.device
+    ) -> None:
+        self.last_used = 0
+        self.graph = torch.cuda.CUDAGraph()
+        self._resources: list[Any] = []
+        static = [torch.empty_like(x) if isinstance(x, torch.Tensor) else x for x in args]
+        self._inputs = [(index, x) for index, x in enumerate(static) if isinstance(x, torch.Tensor)]
+        for index, buffer in self._inputs:
+            buffer.copy_(args[index])
+        with _capturing, streams.side_stream(device, "capture") as side, torch.cuda.stream(side):
+            function(*static)  # libraries set themselves up on a stream's first use
+            self._outputs = self._record(function, static)
+
+    def _record(
+        self, function: Callable[..., Sequence[Any]], static: Sequence[Any]
+    ) -> Sequence[Any]:
+        # A collection could free an engine, which is not allowed during a capture.
+        collecting = gc.isenabled()
+        gc.disable()
+        token = capture_resources.set(self._resources)
+        try:
+            self.graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                outputs = function(*static)
+            except BaseException:
+                with contextlib.suppress(RuntimeError):
+                    self.graph.capture_end()
+                raise
+            self.graph.capture_end()
+            return outputs
+        except BaseException:
+            _leave_capture_mode()
+            raise
+        finally:
+            capture_resources.reset(token)
+            if collecting:
+                gc.enable()
+
+    def replay(self, args: Sequence[Any]) -> list[Any]:
+        for index, buffer in self._inputs:
+            buffer.copy_(args[index])
+        self.graph.replay()
+        return [x.clone() if isinstance(x, torch.Tensor) else x for x in self._outputs]
+
+
+def _leave_capture_mode() -> None:
+    """After a failed capture PyTorch refuses to draw random numbers, until one succeeds."""
+    with contextlib.suppress(RuntimeError):
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(capture_error_mode="thread_local")
+        torch.zeros(1, device="cuda")
+        graph.capture_end()
+
+
+def shape_key(args: Sequence[Any]) -> Hashable:
+    return tuple(
+        [
+            (x.shape, x.dtype, x.device) if isinstance(x, torch.Tensor) else (type(x), x)
+            for x in args
+        ]
+    )
+
+
+class Replayer:
+    """Calls a pure function plainly the first time it sees a shape, and captures it the second."""
+
+    def __init__(self, function: Callable[..., Sequence[Any]], device: torch.device) -> None:
+        self._function, self._device = function, device
+        self._turns = streams.Turns()
+        self._seen: collections.OrderedDict[Hashable, None] = collections.OrderedDict()
+        self._calls = 0
+        self.captures: dict[Hashable, _Capture] = {}
+        self.failed = False
+
+    def __call__(self, *args: Any, key: Hashable = None) -> Sequence[Any]:
+        if self.failed or torch.cuda.is_current_stream_capturing():
+            return self._function(*args)
+        key = shape_key(args) if key is None else key
+        turns = self._turns
+        with turns.lock:
+            self._calls += 1
+            stream = torch.cuda.current_stream(self._device)
+            turns.begin(stream)
+            try:
+                capture = self.captures.get(key) or self._capture(key, args)
+                if capture is None:
+                    return self._function(*args)
+                capture.last_used = self._calls
+                return capture.replay(args)
+            finally:
+                turns.end(stream)
+
+    def _capture(self, key: Hashable, args: Sequence[Any]) -> _Capture | None:
+        if key not in self._seen:
+            self._seen[key] = None
+            if len(self._seen) > _MAX_SHAPES_SEEN:
+                self._seen.popitem(last=False)
+            return None
+        if len(self.captures) >= MAX_GRAPHS:
+            idlest = min(self.captures, key=lambda known: self.captures[known].last_used)
+            if self._calls - self.captures[idlest].last_used < _IDLE_CALLS:
+                return None
+            self._turns.wait_until_idle()
+            del self.captures[idlest]
+        try:
+            # The buffers must stay writable after an `inference_mode` block ends.
+            with torch.inference_mode(False), torch.no_grad(), torch.cuda.device(self._device):
+                self.captures[key] = _Capture(self._function, args, self._device)
+        except Exception as error:
+            self.failed = True
+            warn(f"CUDA graph capture failed, so this module runs without it: {first_line(error)}")
+        return self.captures.get(key)
+
+    def __del__(self) -> None:
+        # The buffers return to the allocator, which knows only the stream that made them.
+        if self.captures:
+            with contextlib.suppress(Exception):
+                self._turns.wait_until_idle()

@@ -1,0 +1,166 @@
+"""Every option, its default and its validation."""
+
+import dataclasses
+import difflib
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+
+from refcompiler.errors import OptionError, warn
+
+
+def _flag(value: Any) -> bool:
+    if value not in (True, False):
+        raise ValueError("expected True or False")
+    return bool(value)
+
+
+def _integer(low: int, high: int | None = None) -> Callable[[Any], int]:
+    def parse(value: Any) -> int:
+        if type(value) is not int or value < low or (high is not None and value > high):
+            bounds = f"of {low} or more" if high is None else f"from {low} to {high}"
+            raise ValueError(f"expected an integer {bounds}")
+        return value
+
+    return parse
+
+
+def _device(value: Any) -> torch.device:
+    if isinstance(value, dict) and "gpu_id" in value:
+        value = value["gpu_id"]
+    try:
+        device = torch.device("cuda", value) if isinstance(value, int) else torch.device(value)
+    except (RuntimeError, TypeError):
+        raise ValueError("expected a device such as 'cuda:0' or 'cpu'") from None
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type != "cuda":
+        raise ValueError("expected a CUDA device or the CPU")
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"PyTorch sees {torch.cuda.device_count()} CUDA devices")
+    return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
+
+
+def _members(value: Any) -> list[Any]:
+    single = isinstance(value, str | OpOverloadPacket) or not isinstance(value, Iterable)
+    return [value] if single else list(value)
+
+
+def _operator(op: Any) -> OpOverload | OpOverloadPacket:
+    found = op
+    if isinstance(op, str):
+        path = op.removeprefix("torch.ops.").replace("::", ".").split(".")
+        found = functools.reduce(lambda parent, name: getattr(parent, name, None), path, torch.ops)
+    if not isinstance(found, OpOverload | OpOverloadPacket):
+        raise ValueError(f"{op!r} is not an operator; write it like 'torch.ops.aten.add.Tensor'")
+    return found
+
+
+def _operators(value: Any) -> frozenset[OpOverload]:
+    """Resolve names and op objects. An op given without an overload stands for all of them."""
+    overloads = []
+    for op in map(_operator, _members(value)):
+        is_packet = isinstance(op, OpOverloadPacket)
+        overloads += [getattr(op, name) for name in op.overloads()] if is_packet else [op]
+    return frozenset(overloads)
+
+
+def class_name(kind: type | str) -> str:
+    """The qualified name of a class, as `torch.export` records it."""
+    return kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__qualname__}"
+
+
+def _modules(value: Any) -> frozenset[str]:
+    members = _members(value)
+    if not all(isinstance(member, str | type) for member in members):
+        raise ValueError("expected module classes, their qualified names or submodule paths")
+    return frozenset(map(class_name, members))
+
+
+def _option(default: Any, parse: Callable[[Any], Any] = _flag) -> Any:
+    return dataclasses.field(default=default, metadata={"parse": parse})
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The options of one compilation. docs/options.md describes each."""
+
+    # Export
+    device: torch.device | None = _option(None, _device)
+    debug: bool = _option(False)
+    freeze_weights: bool = _option(True)
+    # Lowering
+    enable_experimental_decompositions: bool = _option(False)
+    # Partitioning
+    min_block_size: int = _option(5, _integer(0))
+    torch_executed_ops: frozenset[OpOverload] = _option(frozenset(), _operators)
+    torch_executed_modules: frozenset[str] = _option(frozenset(), _modules)
+    use_fast_partitioner: bool = _option(True)
+    require_full_compilation: bool = _option(False)
+    dryrun: bool = _option(False)
+    # Conversion
+    truncate_double: bool = _option(False)
+    disable_tf32: bool = _option(False)
+    use_fp32_acc: bool = _option(False)
+    optimization_level: int | None = _option(None, _integer(0, 5))
+    max_aux_streams: int | None = _option(None, _integer(0, 2**31 - 1))
+    workspace_size: int = _option(0, _integer(0, 2**63 - 1))
+    version_compatible: bool = _option(False)
+    hardware_compatible: bool = _option(False)
+    pass_through_build_failures: bool = _option(False)
+    # Runtime
+    use_cuda_graphs: bool = _option(True)
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, Any]) -> "Settings":
+        """Map keyword options onto settings. `None` selects an option's default."""
+        parsers = {field.name: field.metadata["parse"] for field in dataclasses.fields(cls)}
+        values = {}
+        for given, value in options.items():
+            name = _RENAMED.get(given, given)
+            if name not in parsers:
+                _report_foreign(name, value, known=parsers)
+            elif value is not None:
+                try:
+                    values[name] = parsers[name](value)
+                except (ValueError, RuntimeError) as error:
+                    raise OptionError(f"bad value {value!r} for {given}: {error}") from None
+        return cls(**values)
+
+
+_RENAMED = {"truncate_long_and_double": "truncate_double"}
+
+# The runtime is always Python and networks are always strongly typed.
+_ALWAYS = ("use_python_runtime", "use_explicit_typing")
+
+_TORCH_TENSORRT_ONLY = frozenset(
+    """
+    assume_dynamic_shape_support attn_bias_is_causal autocast_calibration_dataloader
+    autocast_excluded_nodes autocast_excluded_ops autocast_low_precision_type
+    autocast_max_depth_of_reduction autocast_max_output_threshold cache_built_engines calibrator
+    capability cpu_memory_budget cuda_graph_strategy custom_engine_cache decompose_attention
+    disabled_constant_fold_exclusions dla_global_dram_size dla_local_dram_size dla_sram_size
+    dynamic_shapes_kernel_specialization_strategy dynamically_allocate_resources enable_autocast
+    enable_cross_compile_for_windows enable_resource_partitioning enable_weight_streaming
+    enabled_precisions engine_cache_dir engine_cache_size engine_capability
+    fallback_data_dependent_ops immutable_weights l2_limit_for_tiling lazy_engine_init
+    make_refittable num_avg_timing_iters offload_module_to_cpu refit
+    refit_identical_engine_weights reuse_cached_engines runtime_cache_path sparse_weights
+    strip_engine_weights tiling_optimization_level timing_cache_path use_complex_decomposition
+    use_distributed_mode_trace
+    """.split()  # noqa: SIM905
+)
+
+
+def _report_foreign(name: str, value: Any, known: Iterable[str]) -> None:
+    if name in _ALWAYS:
+        if value not in (True, False, None):
+            raise OptionError(f"bad value {value!r} for {name}: expected True or False")
+    elif name in _TORCH_TENSORRT_ONLY:
+        warn(f"refcompiler does not have Torch-TensorRT's option {name}; it has no effect")
+    else:
+        nearest = difflib.get_close_matches(str(name), [*known, *_ALWAYS], n=1, cutoff=0)[0]
+        raise OptionError(f"unknown option {name!r}; did you mean {nearest!r}?")

@@ -1,0 +1,74 @@
+"""Symbolic sizes, as the SymPy expressions that `torch.export` attaches to a graph."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils import _pytree as pytree
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class Range(NamedTuple):
+    """The least, the usual and the greatest value of a size."""
+
+    min: int
+    opt: int
+    max: int
+
+
+Ranges = Mapping[sympy.Symbol, Range]
+
+
+def expression(size: Any) -> sympy.Basic:
+    """A plain or symbolic number as SymPy."""
+    return size.node.expr if isinstance(size, SYMBOLIC) else sympy.sympify(size)
+
+
+def hint(size: int | torch.SymInt) -> int:
+    """The value that a size had in the example, read without constraining the size."""
+    return int(size.node.hint or 0) if isinstance(size, torch.SymInt) else size
+
+
+def same_size(left: Any, right: Any) -> bool:
+    """Whether two sizes are equal for every input."""
+    return bool(expression(left) == expression(right))
+
+
+def expressions_in(values: Any) -> Iterator[sympy.Basic]:
+    """The symbolic numbers and tensor sizes in a nest of values."""
+    for value in pytree.tree_leaves(values):
+        for size in value.shape if isinstance(value, torch.Tensor) else [value]:
+            if isinstance(size, SYMBOLIC):
+                yield size.node.expr
+
+
+def symbols_in(values: Any) -> set[sympy.Symbol]:
+    return {symbol for found in expressions_in(values) for symbol in found.free_symbols}
+
+
+def depends_on_data(values: Any) -> bool:
+    """Whether any size in the values is known only once the graph has run."""
+    return any(free_unbacked_symbols(found) for found in expressions_in(values))
+
+
+def linear_form(size: sympy.Basic) -> tuple[sympy.Symbol, int, int] | None:
+    """`(s, a, b)` if the size is `a * s + b`, so that `s` can be recovered from it."""
+    offset, term = size.as_coeff_Add()
+    factor, symbol = term.as_coeff_Mul()
+    if symbol.is_Symbol and factor.is_Integer and offset.is_Integer:
+        return symbol, int(factor), int(offset)
+    return None
+
+
+def evaluate(size: sympy.Basic, values: Mapping[sympy.Symbol, int]) -> Any:
+    return size.xreplace({symbol: sympy.Integer(values[symbol]) for symbol in size.free_symbols})
+
+
+def profile(sizes: Iterable[Any], ranges: Ranges) -> list[tuple[int, ...]]:
+    """The min, opt and max shape of a tensor with these sizes."""
+    points = [{symbol: bounds[index] for symbol, bounds in ranges.items()} for index in range(3)]
+    columns = [[int(evaluate(expression(size), point)) for point in points] for size in sizes]
+    return [tuple(map(pick, columns)) for pick in (min, lambda column: column[1], max)]
