@@ -1,0 +1,1 @@
+"""What any PyTorch compiler backend must do. Run it with `pytest conformance/`."""

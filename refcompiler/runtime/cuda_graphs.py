@@ -134,10 +134,10 @@ class Replayer:
 
     def __init__(self, function: Callable[..., Sequence[Any]], device: torch.device) -> None:
         self._function, self._device = function, device
+        self.captures: dict[Hashable, _Capture] = {}
         self._turns = streams.Turns()
         self._seen: collections.OrderedDict[Hashable, None] = collections.OrderedDict()
         self._calls = 0
-        self.captures: dict[Hashable, _Capture] = {}
         self.failed = False
 
     def __call__(self, *args: Any, key: Hashable = None) -> Sequence[Any]:

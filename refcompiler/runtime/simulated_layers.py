@@ -44,6 +44,23 @@ def _as_tf32(x: Tensor) -> Tensor:
     return torch.where(x.isfinite(), rounded, x)
 
 
+def _accumulate(
+    over: Callable[[slice], Tensor], count: int, terms: int, dtype: torch.dtype
+) -> Tensor:
+    """A product's sum, from its partial sums `over` slices of `count` items of `terms` terms.
+
+    TensorRT-RTX keeps a float16 sum in float16, rounding it after about every 16 terms. We round
+    at most 64 times, which shows the loss and any overflow at a bearable cost.
+    """
+    if dtype != torch.float16:
+        return over(slice(None))
+    step = max(math.ceil(16 / terms), math.ceil(count / 64))
+    total = over(slice(step)).half()
+    for start in range(step, count, step):
+        total = (total + over(slice(start, start + step))).half()
+    return total
+
+
 @_layer("CONSTANT", "IConstantLayer")
 def constant(layer: Any, weights: Tensor) -> Compute:
     shaped = weights.reshape(tuple(layer.shape))
@@ -74,6 +91,7 @@ _ELEMENTWISE: dict[str, Compute] = {
     "DIV": lambda left, right: _divide(left, right, "trunc"),
     "FLOOR_DIV": lambda left, right: _divide(left, right, "floor"),
     "POW": torch.pow,
+    # The engine drops a NaN in one operand, and which one depends on the dtype: assume either.
     "MAX": torch.fmax,
     "MIN": torch.fmin,
     "AND": torch.logical_and,
@@ -167,14 +185,13 @@ def gather(layer: Any) -> Compute:
     axis, by_element = layer.axis, layer.mode.name == "ELEMENT"
 
     def compute(x: Tensor, indices: Tensor) -> Tensor:
-        # An index that is out of bounds reads zero.
-        size = x.shape[axis]
-        padded = (
-            torch.cat([x, torch.zeros_like(x.narrow(axis, 0, 1))], axis)
-            if ((indices < 0) | (indices >= size)).any()
-            else x
-        )
-        indices = torch.where((indices < 0) | (indices >= size), size, indices).long()
+        # A negative index counts from the end, and one out of bounds reads zero.
+        size, padded = x.shape[axis], x
+        indices = torch.where(indices < 0, indices + size, indices).long()
+        outside = (indices < 0) | (indices >= size)
+        if outside.any():
+            padded = torch.cat([x, torch.zeros_like(x.narrow(axis, 0, 1))], axis)
+            indices = indices.masked_fill(outside, size)
         if by_element:
             return padded.gather(axis, indices)
         picked = padded.index_select(axis, indices.flatten())
@@ -238,7 +255,10 @@ def matrix_multiply(layer: Any) -> Compute:
 
     def compute(*operands: Tensor) -> Tensor:
         left, right = (x.mT if flag else x for x, flag in zip(operands, transposed, strict=True))
-        return _as_tf32(left) @ _as_tf32(right)
+        dtype, left, right = left.dtype, _as_tf32(left), _as_tf32(right)
+        return _accumulate(
+            lambda part: left[..., part] @ right[..., part, :], left.shape[-1], 1, dtype
+        )
 
     return compute
 
@@ -259,8 +279,14 @@ def convolution(layer: Any, kernel: Tensor | None = None, bias: Tensor | None = 
     def compute(x: Tensor, given: Tensor | None = kernel) -> Tensor:
         assert given is not None
         weight = _as_tf32(given.reshape(maps, -1, *window))
-        shift = None if bias is None else bias.float()
-        return convolve(F.pad(_as_tf32(x), padding), weight, shift, stride, 0, dilation, groups)
+        grouped = F.pad(_as_tf32(x), padding).unflatten(1, (groups, -1))
+
+        def over(part: slice) -> Tensor:
+            channels = grouped[:, :, part].flatten(1, 2)
+            return convolve(channels, weight[:, part], None, stride, 0, dilation, groups)
+
+        result = _accumulate(over, weight.shape[1], math.prod(window), x.dtype)
+        return result if bias is None else result + bias.float().view(-1, *[1] * len(window))
 
     return compute
 
@@ -278,7 +304,7 @@ def pooling(layer: Any) -> Compute:
 
     def compute(x: Tensor) -> Tensor:
         if is_max:
-            return windows(x, -math.inf).amax(-1)
+            return windows(_skipping_nan(x, -math.inf), -math.inf).amax(-1)
         counts = windows(torch.ones_like(x).float(), 0 if excludes_padding else 1).sum(-1)
         return windows(x.float(), 0).sum(-1) / counts
 

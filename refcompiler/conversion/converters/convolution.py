@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from refcompiler import symbols
+from refcompiler.conversion.converters.pointwise import relu
 from refcompiler.conversion.network import Network, Value
 from refcompiler.graphs import aten
 from refcompiler.registry import FLOATS, converter
@@ -101,7 +102,11 @@ def _check_max_pool(
 
 @converter(aten.max_pool2d_with_indices.default, dtypes=FLOATS, results=1, check=_check_max_pool)
 def max_pool(net: Network, x: Value, window: Any, stride: Any, padding: Any, *_: Any) -> Value:
-    return _pool(net, "MAX", x, window, stride, padding)
+    # TensorRT's maximum skips NaNs. A mean of values that are not negative is NaN only if one is.
+    probe = _pool(net, "AVERAGE", relu(net, x), window, stride, padding)
+    return net.where(
+        net.unary("ISNAN", probe), probe, _pool(net, "MAX", x, window, stride, padding)
+    )
 
 
 def _check_avg_pool(

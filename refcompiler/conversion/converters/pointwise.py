@@ -137,7 +137,12 @@ def rsqrt(net: Network, x: Value) -> Value:
 
 @converter(aten.relu.default, dtypes=NUMBERS)
 def relu(net: Network, x: Value) -> Value:
-    return net.activation("RELU", x) if x.dtype.is_floating_point else net.elementwise("MAX", x, 0)
+    if not x.dtype.is_floating_point:
+        return net.elementwise("MAX", x, 0)
+    if ("rectified", x) not in net.memo:
+        x = net.activation("RELU", x)
+        net.memo["rectified", x] = True
+    return x
 
 
 @converter(aten.gelu.default, dtypes=FLOATS)

@@ -1,0 +1,163 @@
+"""Outputs have eager's dtypes, and 64-bit values keep all their bits."""
+
+import itertools
+
+import torch
+from torch import bfloat16, float16, float32, float64, int32, int64, nn
+
+from refcompiler.testing.cases import Cases, Net, Random
+
+from .common import FLOATS, INTEGERS, quick_if
+
+cases = Cases("dtypes")
+ALL = (torch.bool, *INTEGERS, *FLOATS)
+
+for left, right in itertools.combinations(ALL, 2):
+    cases.add(
+        f"promote/{left}+{right}",
+        lambda x, y: (x + y, y * x, x < y),
+        Random(3, 8, dtype=left),
+        Random(8, dtype=right),
+        output_dtypes=[torch.promote_types(left, right)] * 2 + [torch.bool],
+        tier=quick_if((left, right) == (int64, float16)),
+    )
+
+for source, target in itertools.permutations(ALL, 2):
+    values = Random(3, 8, dtype=source, within=(-9, 9) if source in FLOATS else None)
+    cases.add(
+        f"cast/{source}-to-{target}", lambda x, to=target: x.to(to), values, output_dtypes=[target]
+    )
+
+for dtype in ALL:
+    as_float = dtype if dtype in FLOATS else float32
+    as_number = int64 if dtype == torch.bool else dtype
+    cases.add(
+        f"python-scalars/{dtype}",
+        lambda x: (x + 2, x * 0.5, x / 4, x > 0.5),
+        Random(3, 8, dtype=dtype),
+        output_dtypes=[as_number, as_float, as_float, torch.bool],
+    )
+    # A 0-dim tensor yields to a dimensioned one of its own category.
+    cases.add(
+        f"zero-dim-operands/{dtype}",
+        lambda x, whole, real: (x + whole, x * real),
+        Random(3, 8, dtype=dtype),
+        Random(dtype=int64),
+        Random(dtype=float32),
+        output_dtypes=[as_number, as_float],
+        tier=quick_if(dtype == float16),
+    )
+    cases.add(
+        f"reductions/{dtype}",
+        lambda x: (x.sum(0), x.sum(1, dtype=float32), x.cumsum(1)),
+        Random(3, 8, dtype=dtype),
+        output_dtypes=[
+            dtype if dtype in FLOATS else int64,
+            float32,
+            dtype if dtype in FLOATS else int64,
+        ],
+    )
+
+cases.add(
+    "int-to-float-functions",
+    lambda x: (x.sin(), x.sigmoid()),
+    Random(8, dtype=int32),
+    output_dtypes=[float32] * 2,
+)
+cases.add(
+    "scalar-beyond-float16", lambda x: x * 1e6, Random(16, dtype=float16, within=(1e-3, 1e-2))
+)
+cases.add("scalar-below-float16", lambda x: x * 1e-8, Random(16, dtype=float16, within=(1e4, 6e4)))
+cases.add(
+    "float16-mean-of-large-values", torch.mean, Random(4096, dtype=float16, within=(1e4, 6e4))
+)
+cases.add("float16-overflows", lambda x: x * x, Random(16, dtype=float16, within=(300, 400)))
+cases.add(
+    "in-place-keeps-dtype",
+    lambda x, y: (x + 1).add_(y),
+    Random(8, dtype=float16),
+    Random(8),
+    output_dtypes=[float16],
+)
+cases.add(
+    "softmax-dtype",
+    lambda x: x.softmax(-1, dtype=float32),
+    Random(3, 8, dtype=float16),
+    output_dtypes=[float32],
+)
+for dtype in (torch.uint8, torch.int8, torch.int16):
+    narrow = Random(3, 8, dtype=dtype, within=(0, 100))
+    cases.add(
+        f"wraps-around/{dtype}", lambda x: (x * x * x).float() / 2, narrow, may_fall_back=True
+    )
+
+
+class Region(nn.Module):
+    def __init__(self, dtype):
+        super().__init__()
+        self.dtype, self.first, self.second = dtype, nn.Linear(16, 16), nn.Linear(16, 8)
+
+    def forward(self, x):
+        with torch.autocast(x.device.type, self.dtype):
+            low = self.first(x).relu()
+            with torch.autocast(x.device.type, enabled=False):
+                full = self.second(low.float())
+        return low, full, low + x
+
+
+for dtype in (float16, bfloat16):
+    cases.add(
+        f"autocast-region/{dtype}",
+        Net(lambda dtype=dtype: Region(dtype)),
+        Random(4, 16),
+        output_dtypes=[dtype, float32, float32],
+        segments=1,
+    )
+
+wide = Cases("64-bit")
+
+# None of these survives a trip through int32 or float64.
+LARGE = torch.tensor([2**62 + 1, -(2**61) - 3, 2**53 + 1, 2**31 + 7, -5, 0])
+ON_INT64 = {
+    "add": lambda x: x + 1,
+    "large-scalar": lambda x: x - (2**53 + 1),
+    "multiply": lambda x: x * 3,
+    "abs": torch.abs,
+    "floor-divide": lambda x: x // 3,
+    "truncating-divide": lambda x: torch.div(x, -7, rounding_mode="trunc"),
+    "compare": lambda x: (x > 2**53, x == x - 1),
+    "maximum": lambda x: torch.maximum(x, x.flip(0) - 1),
+    "clamp": lambda x: x.clamp(max=2**53 + 3),
+    "where": lambda x: torch.where(x > 0, x, -(2**60) - 1),
+    "sum": torch.sum,
+    "cumsum": lambda x: x.cumsum(0),
+    "amax": lambda x: x.amax(),
+    "cat": lambda x: torch.cat([x, x.int()]),
+    "narrow": lambda x: x.int(),
+}
+for name, function in ON_INT64.items():
+    wide.add(f"int64/{name}", function, LARGE, segments=1, tier=quick_if(name in ("add", "sum")))
+
+ON_FLOAT64 = {
+    "pointwise": lambda x: torch.tanh(x) * 3 - x,
+    "product": lambda x: x @ x.T,
+    "softmax": lambda x: x.softmax(-1),
+    "from-float32": lambda x: x.float().double() + x,
+    "to-float32": lambda x: (x * 0.1).float().relu(),
+    "linear": Net(lambda: nn.Linear(8, 4), float64),
+}
+for name, function in ON_FLOAT64.items():
+    doubles, tier = Random(5, 8, dtype=float64), quick_if(name == "pointwise")
+    wide.add(f"float64/{name}", function, doubles, may_fall_back=True, tier=tier)
+    truncated = {"truncate_double": True}
+    wide.add(f"truncated/{name}", function, doubles, options=truncated, segments=1, tier=tier)
+wide.add(
+    "float64/tiny-difference",
+    lambda x: (x + 1e-12) - x,
+    Random(8, dtype=float64),
+    may_fall_back=True,
+)
+wide.add(
+    "float64/zero-dim-operand", torch.mul, Random(8), Random(dtype=float64), output_dtypes=[float32]
+)
+wide.add("truncated/keeps-int64", lambda x: x + 1, LARGE, options={"truncate_double": True})

@@ -1,0 +1,112 @@
+"""One compilation serves a range of shapes. Each case runs at the range's min, opt and max."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from refcompiler.testing.cases import Cases, Dynamic, Net, Random
+
+from .common import quick_if
+
+cases = Cases("dynamic")
+BATCH, LENGTH, OTHER = Dynamic(1, 3, 8), Dynamic(4, 7, 20), Dynamic(2, 5, 9)
+
+
+def steps(x, dim=1):
+    return torch.arange(x.shape[dim], device=x.device)
+
+
+ON_ONE_TENSOR = {
+    "pointwise": lambda x: (x * 2 + 1).relu(),
+    "flatten": lambda x: (-x).flatten(0, 1),
+    "reshape-by-sizes": lambda x: x.reshape(x.shape[0], x.shape[1], 2, 3).sum(2),
+    "transpose-reshape": lambda x: x.transpose(0, 1).reshape(x.shape[1], -1) + 1,
+    "mean": lambda x: x.mean(dim=1),
+    "softmax": lambda x: x.softmax(dim=1),
+    "cumsum": lambda x: x.cumsum(dim=1),
+    "slice": lambda x: x[:, 1:-1] * 2,
+    "slice-from-end": lambda x: x[:, -2:] * 2,
+    "slice-with-step": lambda x: x[:, ::2] * 2,
+    "slice-by-size": lambda x: x[:, : x.shape[1] // 2] * 2,
+    "last": lambda x: x[:, -1] * 2,
+    "flip": lambda x: x.flip(1),
+    "cat": lambda x: torch.cat([x, x[:, :1], -x], dim=1),
+    "pad": lambda x: F.pad(x, (0, 0, 2, 1)),
+    "repeat": lambda x: x.repeat(2, 1, 1),
+    "expand": lambda x: x[:1, :1].expand_as(x) + x,
+    "arange": lambda x: x + steps(x)[:, None],
+    "ones": lambda x: x.new_ones(x.shape[0], 2) * x[:, 0, :2],
+    "causal-mask": lambda x: (x @ x.mT).masked_fill(steps(x) > steps(x)[:, None], 0),
+    "size-as-factor": lambda x: x * x.shape[1] - x.shape[0],
+    "size-in-a-root": lambda x: x / math.sqrt(x.shape[1]),
+    "size-as-output": lambda x: (x + 1, x.shape[0] * x.shape[1]),
+    "attention": lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
+    "index-by-arange": lambda x: (x + 1).index_select(1, steps(x).flip(0)),
+}
+for name, function in ON_ONE_TENSOR.items():
+    for dtype in (torch.float32, torch.float16):
+        tier = quick_if(name in ("flatten", "arange") and dtype == torch.float32)
+        cases.add(
+            f"{name}/{dtype}",
+            function,
+            Random(BATCH, LENGTH, 6, dtype=dtype),
+            segments=1,
+            tier=tier,
+        )
+
+cases.add("opt-of-one", torch.sin, Random(Dynamic(1, 1, 4), 8), segments=1, tier="quick")
+cases.add("range-of-two", torch.sin, Random(Dynamic(1, 2, 3), 8), segments=1)
+cases.add("tied", torch.add, Random(BATCH, 8), Random(BATCH, 8), segments=1)
+cases.add("broadcast", torch.mul, Random(LENGTH, 1), Random(1, OTHER), segments=1)
+cases.add("inner-dimension", torch.matmul, Random(4, LENGTH), Random(LENGTH, 5), segments=1)
+cases.add("static-beside-dynamic", torch.add, Random(BATCH, 8), Random(8), segments=1)
+cases.add("keyword", lambda x, *, y: x - y, Random(BATCH, 8), kwargs={"y": Random(BATCH, 1)})
+cases.add("nested", lambda xs: xs[0] * xs[1]["y"], [Random(BATCH, 8), {"y": Random(8)}])
+cases.add(
+    "equal-examples-are-not-tied",
+    lambda x, y: torch.cat([x, y]).softmax(0),
+    Random(Dynamic(2, 4, 9), 3),
+    Random(Dynamic(3, 4, 6), 3),
+    segments=1,
+    tier="quick",
+)
+cases.add(
+    "multiple-of-four",
+    lambda x: x.reshape(-1, 4).sum(1),
+    Random(Dynamic(8, 12, 32)),
+    segments=1,
+)
+cases.add(
+    "embedding",
+    Net(lambda: nn.Embedding(10, 4)),
+    Random(BATCH, LENGTH, dtype=torch.int64, within=(0, 10)),
+    segments=1,
+)
+cases.add(
+    "image-size",
+    Net(lambda: nn.Sequential(nn.Conv2d(3, 4, 3, 2, 1), nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(1))),
+    Random(BATCH, 3, Dynamic(8, 12, 21), Dynamic(9, 10, 30)),
+    segments=1,
+)
+
+ACROSS_PYTORCH = {
+    "shape": lambda x: (x * 2).tanh().reshape(x.shape[0], -1) + 1,
+    "size-that-no-tensor-has": lambda x: x.sum(0).tanh() * x.shape[0] + 1,
+    "product-of-sizes": lambda x: (x * 2).flatten().tanh().reshape(x.shape) + 1,
+}
+for name, function in ACROSS_PYTORCH.items():
+    for partitioner in ("fast", "global"):
+        cases.add(
+            f"across-pytorch/{name}/{partitioner}",
+            function,
+            Random(BATCH, LENGTH, 6),
+            options={
+                "torch_executed_ops": {"torch.ops.aten.tanh.default"},
+                "use_fast_partitioner": partitioner == "fast",
+            },
+            segments=2,
+            in_pytorch=["tanh"],
+            tier=quick_if(name == "size-that-no-tensor-has" and partitioner == "fast"),
+        )

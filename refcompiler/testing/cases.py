@@ -1,0 +1,178 @@
+"""A case is data: a model, its inputs, compile options, and what must hold."""
+
+import dataclasses
+import re
+import zlib
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+TIERS = ("quick", "standard", "full")
+
+
+class Dynamic(NamedTuple):
+    """A dimension that the backend must take at any size in a range, having compiled once."""
+
+    min: int
+    opt: int
+    max: int
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class Random:
+    """A tensor argument, drawn afresh for each call.
+
+    Floats are standard normal and integers lie in [-9, 9], unless `within` gives an interval.
+    `then` reworks the drawn tensor, for instance to change its strides.
+    """
+
+    shape: tuple[int | Dynamic, ...]
+    dtype: torch.dtype
+    within: tuple[float, float] | None
+    then: Callable[[torch.Tensor], torch.Tensor] | None
+
+    def __init__(
+        self,
+        *shape: int | Dynamic,
+        dtype: torch.dtype = torch.float32,
+        within: tuple[float, float] | None = None,
+        then: Callable[[torch.Tensor], torch.Tensor] | None = None,
+    ) -> None:
+        self.__dict__.update(shape=shape, dtype=dtype, within=within, then=then)
+
+    @property
+    def is_dynamic(self) -> bool:
+        return any(isinstance(size, Dynamic) for size in self.shape)
+
+    def shape_at(self, point: str) -> tuple[int, ...]:
+        """The shape at "min", "opt" or "max"."""
+        return tuple(
+            getattr(size, point) if isinstance(size, Dynamic) else size for size in self.shape
+        )
+
+    def draw(self, point: str, generator: torch.Generator, device: torch.device) -> torch.Tensor:
+        shape = self.shape_at(point)
+        if not self.dtype.is_floating_point:
+            low, high = self.within or ((0, 2) if self.dtype == torch.bool else (-9, 10))
+            values = torch.randint(int(low), int(high), shape, generator=generator)
+        elif self.within is None:
+            values = torch.randn(shape, generator=generator, dtype=torch.float64)
+        else:
+            values = torch.empty(shape, dtype=torch.float64).uniform_(
+                *self.within, generator=generator
+            )
+        values = values.to(device, self.dtype)
+        return self.then(values) if self.then else values
+
+
+@dataclasses.dataclass(frozen=True)
+class Net:
+    """A module with weights, built only when its case runs, in eval mode."""
+
+    build: Callable[[], nn.Module]
+    dtype: torch.dtype = torch.float32
+
+
+class _Function(nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    id: str
+    model: Net | Callable[..., Any]
+    args: Sequence[Any]  # `Random`s, tensors and plain values, nested at will
+    kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    more: Sequence[Sequence[Any]] = ()  # the positional arguments of further calls
+    options: Mapping[str, Any] = dataclasses.field(
+        default_factory=dict
+    )  # by Torch-TensorRT's names
+    tier: str = "standard"
+    # The model cannot be captured as one graph, so only `torch.compile` can take it.
+    breaks_graph: bool = False
+    # For results that PyTorch leaves open: maps (outputs, *args) to the part that it fixes.
+    observe: Callable[..., Any] | None = None
+    output_dtypes: Sequence[torch.dtype] | None = None
+    segments: int | None = None  # how many accelerated segments there must be
+    in_pytorch: Collection[str] = ()  # ops that must run in PyTorch, and in no segment
+    accelerated: Collection[str] = ()  # ops that must be in a segment
+    may_fall_back: bool = False  # other ops may run in PyTorch too
+
+    @property
+    def leaves(self) -> list[Any]:
+        return pytree.tree_leaves((self.args, self.kwargs))
+
+    @property
+    def is_dynamic(self) -> bool:
+        return any(isinstance(leaf, Random) and leaf.is_dynamic for leaf in self.leaves)
+
+    @property
+    def seed(self) -> int:
+        return zlib.crc32(self.id.encode())
+
+    def build(self, device: torch.device) -> nn.Module:
+        """A new module, with the same weights each time."""
+        if not isinstance(self.model, Net):
+            return _Function(self.model).eval()
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self.seed)
+            module = self.model.build()
+            for part in module.modules():
+                _randomize_norm(part)
+        return module.eval().to(device, self.model.dtype)
+
+    def calls(self, device: torch.device) -> list[tuple[tuple[Any, ...], dict[str, Any]]]:
+        """New arguments for each call, with the same values each time.
+
+        The first shape comes three times, since a backend may record on one call and replay later.
+        """
+        generator = torch.Generator().manual_seed(self.seed)
+
+        def draw(args: Sequence[Any], point: str) -> Any:
+            def leaf(spec: Any) -> Any:
+                if isinstance(spec, Random):
+                    return spec.draw(point, generator, device)
+                return spec.to(device, copy=True) if isinstance(spec, torch.Tensor) else spec
+
+            return pytree.tree_map(leaf, (tuple(args), dict(self.kwargs)))
+
+        others = [(self.args, point) for point in ("min", "max") if self.is_dynamic]
+        others += [(args, "opt") for args in self.more]
+        first = (self.args, "opt")
+        return [draw(*call) for call in (first, first, *others, first)]
+
+
+def _randomize_norm(module: nn.Module) -> None:
+    """A new norm is the identity, which would hide a backend that ignores its weights."""
+    if "Norm" in type(module).__name__:
+        tensors = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+        for name, tensor in tensors:
+            if tensor.is_floating_point():
+                scales = name in ("weight", "running_var")
+                nn.init.uniform_(tensor, *((0.5, 1.5) if scales else (-0.3, 0.3)))
+
+
+class Cases:
+    """The cases of one area. The plugin collects every instance in a conformance module."""
+
+    def __init__(self, area: str) -> None:
+        self.area = area
+        self.by_id: dict[str, Case] = {}
+
+    def add(self, name: str, model: Net | Callable[..., Any], *args: Any, **fields: Any) -> None:
+        case = Case(f"{self.area}/{name}".replace("torch.", ""), model, args, **fields)
+        if case.id in self.by_id:
+            raise ValueError(f"two cases have the id {case.id}")
+        if not re.fullmatch(r"[\w./+=,-]+", case.id):
+            raise ValueError(f"the case id {case.id!r} may hold only letters, digits and _./+=,-")
+        if case.tier not in TIERS:
+            raise ValueError(f"case {case.id} has the tier {case.tier!r}, not one of {TIERS}")
+        self.by_id[case.id] = case

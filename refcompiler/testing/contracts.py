@@ -1,0 +1,47 @@
+"""The base of unittest-style cases, for promises that take more than a list of calls to check."""
+
+import copy
+import unittest
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from refcompiler.testing.adapters import TORCH_COMPILE, Adapter, Request
+from refcompiler.testing.oracle import Oracle, record
+from refcompiler.testing.outcomes import Wrong
+
+
+class Contract(unittest.TestCase):
+    """Each test method is a case with the id `<area>/<name>`, isolated and reported like any other."""
+
+    failureException = Wrong
+    area: str
+    tier = "standard"
+    adapter: Adapter
+    device: torch.device
+
+    def require(self, claimed: object, what: str) -> None:
+        if not claimed:
+            self.skipTest(f"{self.adapter.name} does not claim {what}")
+
+    def compile(
+        self, module: nn.Module, *args: Any, door: str = TORCH_COMPILE, **options: Any
+    ) -> Callable[..., Any]:
+        self.require(door in self.adapter.doors, f"the {door} front door")
+        for name in options:
+            self.require(name in self.adapter.options, f"the option {name}")
+        return self.adapter.compile(Request(door, module, args, {}, options=options)).run
+
+    def assert_agrees(self, compiled: Callable[..., Any], module: nn.Module, *args: Any) -> None:
+        """One call must give what `module`, as it is now, gives in eager."""
+        before, call = copy.deepcopy((module, (args, {})))  # the call may change both
+        oracle = Oracle(
+            lambda: copy.deepcopy(before),
+            lambda: [copy.deepcopy(call)],
+            options={},
+            tf32=self.adapter.tf32,
+            half_accumulation=self.adapter.half_accumulation,
+        )
+        oracle.check(0, record(compiled, (args, {}))[0])

@@ -1,0 +1,128 @@
+"""Runs cases in a second process, so that a crash or a hang costs one case."""
+
+import contextlib
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from typing import Any
+
+from refcompiler.testing.outcomes import Outcome, Result
+
+_START_SECONDS = 600
+_OUTPUT_LIMIT = 16_000
+
+# The answers get a descriptor of their own before anything can print to standard output.
+_BOOTSTRAP = """
+import json, os, sys
+answers = os.fdopen(os.dup(1), "w")
+os.dup2(2, 1)
+sys.path[:] = json.loads(sys.argv[1])
+from refcompiler.testing.worker import serve
+serve(answers, *sys.argv[2:])
+"""
+
+
+class WorkerError(Exception):
+    """The worker could not start."""
+
+
+class Worker:
+    """One process serves case after case, and is replaced when a case ends it."""
+
+    def __init__(self, backend: str, device: str, threads: int | None = None) -> None:
+        self._command = [sys.executable, "-c", _BOOTSTRAP, json.dumps(sys.path), backend, device]
+        self._environment = {**({"OMP_NUM_THREADS": str(threads)} if threads else {}), **os.environ}
+        self._process: subprocess.Popen[str] | None = None
+
+    def run(self, job: dict[str, str], timeout: float) -> tuple[Result, str]:
+        """A case's result, and what it printed."""
+        process = self._process or self._start()
+        assert process.stdin is not None
+        with contextlib.suppress(OSError):  # a dead worker shows as a missing answer
+            print(json.dumps(job), file=process.stdin, flush=True)
+        try:
+            answer = self._answers.get(timeout=timeout)
+        except queue.Empty:
+            result = Result(Outcome.TIMEOUT, f"no result after {timeout:g} s")
+        except BaseException:
+            self.stop()
+            raise
+        else:
+            if answer is None:
+                result = Result(Outcome.CRASHED, f"the process ended with {_ending(process)}")
+            else:
+                result = Result(Outcome(answer["outcome"]), answer["message"])
+        output = self._output()
+        if result.outcome in (Outcome.CRASHED, Outcome.TIMEOUT):
+            self.stop()
+        return result, output
+
+    def stop(self) -> None:
+        process, self._process = self._process, None
+        if process is None:
+            return
+        with contextlib.suppress(OSError):
+            if sys.platform == "win32":
+                process.kill()
+            else:
+                os.killpg(process.pid, signal.SIGKILL)  # with any compiler that it started
+        process.wait()
+        for stream in (process.stdin, self._log):
+            with contextlib.suppress(OSError):
+                stream.close()  # type: ignore[union-attr]
+
+    def _start(self) -> "subprocess.Popen[str]":
+        self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+        self._answers: queue.Queue[Any] = queue.Queue()
+        self._process = process = subprocess.Popen(
+            self._command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env=self._environment,
+            text=True,
+            start_new_session=True,  # Ctrl-C is for pytest to handle
+        )
+        threading.Thread(target=_relay, args=(process, self._answers), daemon=True).start()
+        threading.Thread(target=_watch, args=(process, self._answers), daemon=True).start()
+        with contextlib.suppress(queue.Empty):
+            if self._answers.get(timeout=_START_SECONDS) is not None:
+                return process
+        output = self._output()
+        self.stop()
+        raise WorkerError(f"the process that runs the cases did not start:\n{output}")
+
+    def _output(self) -> str:
+        size = self._log.seek(0, os.SEEK_END)
+        self._log.seek(max(size - _OUTPUT_LIMIT, 0))
+        text = self._log.read().decode(errors="replace")
+        self._log.truncate(0)
+        self._log.seek(0)
+        return text
+
+
+def _relay(process: "subprocess.Popen[str]", answers: "queue.Queue[Any]") -> None:
+    assert process.stdout is not None
+    with process.stdout as lines:
+        for line in lines:
+            with contextlib.suppress(ValueError):  # cut short by a crash
+                answers.put(json.loads(line))
+
+
+def _watch(process: "subprocess.Popen[str]", answers: "queue.Queue[Any]") -> None:
+    # The end of the pipe would not do: a process that the backend forked can hold it open.
+    process.wait()
+    answers.put(None)
+
+
+def _ending(process: "subprocess.Popen[str]") -> str:
+    code = process.wait()
+    if code >= 0:
+        return f"exit code {code}"
+    name = signal.Signals(-code).name
+    return f"{name}, which often means that memory ran out" if name == "SIGKILL" else name

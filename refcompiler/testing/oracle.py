@@ -1,0 +1,211 @@
+"""Decides whether a backend's results agree with eager PyTorch. docs/conformance.md has the rules."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+from refcompiler.testing.outcomes import Wrong
+from refcompiler.testing.references import Float64, Precision, Survey, widen
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+MULTIPLE = 4  # of eager's own error
+WORST_ELEMENT = 4  # how many times the RMS floor one element may be off
+# Relative. float32 leaves room for the approximations that math libraries differ in.
+FLOORS = {
+    torch.float64: 2.0**-49,
+    torch.float32: 2.0**-20,
+    torch.float16: 2.0**-10,
+    torch.bfloat16: 2.0**-7,
+}
+_TF32_FLOOR = 2.0**-10
+_FEW = 32  # with fewer elements than this, one sample of the noise may be small by luck
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """What one call did: its outputs and its arguments afterwards, copied, by name."""
+
+    values: dict[str, Any]
+    structure: str
+    sharing: frozenset[tuple[str, str]]  # the pairs of tensors that share memory
+
+
+def record(
+    function: Callable[..., Any], call: Call, observe: Callable[..., Any] | None = None
+) -> tuple[Record, Any]:
+    """Make a call, and return its record and its live outputs."""
+    args, kwargs = call
+    outputs = function(*args, **kwargs)
+    seen = outputs if observe is None else observe(outputs, *args)
+    named = {"output": seen, "args": args, "kwargs": kwargs}
+    values = {
+        name + pytree.keystr(path): leaf
+        for name, nest in named.items()
+        for path, leaf in pytree.tree_flatten_with_path(nest)[0]
+    }
+    tensors = {name: x for name, x in values.items() if isinstance(x, torch.Tensor)}
+    sharing = frozenset(
+        (first, second)
+        for first, second in itertools.combinations(tensors, 2)
+        if tensors[first].numel() and torch._C._is_alias_of(tensors[first], tensors[second])
+    )
+    copies = {name: x.detach().clone() for name, x in tensors.items()}
+    return Record({**values, **copies}, repr(pytree.tree_structure(outputs)), sharing), outputs
+
+
+class Oracle:
+    """The reference results of a series of calls on one module.
+
+    `build` and `calls` must return new objects with the same values each time.
+    """
+
+    def __init__(
+        self,
+        build: Callable[[], nn.Module],
+        calls: Callable[[], Sequence[Call]],
+        *,
+        options: Mapping[str, Any],
+        tf32: bool,
+        half_accumulation: bool,
+        observe: Callable[..., Any] | None = None,
+    ) -> None:
+        self._build, self._calls, self._observe = build, calls, observe
+        survey = Survey()
+        self.eager = self._run(survey, widened=False)
+        dtypes = survey.dtypes | ({torch.float32} if options.get("truncate_double") else set())
+        self.precision = Precision(
+            max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float64),
+            tf32
+            and survey.has_product
+            and torch.float32 in dtypes
+            and not options.get("disable_tf32"),
+            half_accumulation and torch.float16 in dtypes and not options.get("use_fp32_acc"),
+        )
+        self.floor = max(FLOORS[self.precision.lowest], _TF32_FLOOR * self.precision.tf32)
+        self.exact = self._run(Float64(), widened=True) if dtypes else self.eager
+        self._noisy: list[list[Record]] = []
+
+    def _run(self, mode: Any, widened: bool) -> list[Record]:
+        module, calls = self._build(), self._calls()
+        if widened:
+            module, calls = module.double(), pytree.tree_map(widen, list(calls))
+
+        def under_mode(*args: Any, **kwargs: Any) -> Any:
+            with mode, _default_dtype(torch.float64 if widened else torch.get_default_dtype()):
+                return module(*args, **kwargs)
+
+        with torch.no_grad():
+            return [record(under_mode, call, self._observe)[0] for call in calls]
+
+    def check(self, index: int, actual: Record) -> None:
+        """Raise `Wrong` unless `actual` is a right result for the call with this index."""
+        eager = self.eager[index]
+        if actual.structure != eager.structure or actual.values.keys() != eager.values.keys():
+            raise Wrong(f"the outputs are nested as {actual.structure}, not as {eager.structure}")
+        for name, expected in eager.values.items():
+            got = actual.values[name]
+            if _kind(got) != _kind(expected):
+                raise Wrong(f"{name} is {_kind(got)}, but eager gives {_kind(expected)}")
+            if isinstance(expected, float):
+                self._check_floats(index, name, _as_tensor(got))
+            elif not isinstance(expected, torch.Tensor):
+                if got != expected:
+                    raise Wrong(f"{name} is {got!r}, but eager gives {expected!r}")
+            elif expected.is_floating_point():
+                self._check_floats(index, name, got)
+            else:
+                _refuse_any(got != expected, name, got, expected, "it must match exactly")
+        for first, second in sorted(actual.sharing ^ eager.sharing):
+            verb = "shares" if (first, second) in actual.sharing else "does not share"
+            raise Wrong(f"{first} {verb} memory with {second}, unlike in eager")
+
+    def _check_floats(self, index: int, name: str, got: torch.Tensor) -> None:
+        eager, exact = (_as_tensor(run[index].values[name]) for run in (self.eager, self.exact))
+        dtype, got, eager, exact = got.dtype, got.double(), eager.double(), exact.double()
+        if exact.shape != eager.shape:  # a data-dependent shape that rounding has changed
+            exact = eager
+        as_eager = _identical(got, eager)
+        # A fused chain may avoid an overflow of eager's, or have it too.
+        special = ~got.isfinite() | ~(exact.isfinite() | eager.isfinite())
+        unmatched = special & ~as_eager & ~_identical(got, exact.to(dtype).double())
+        _refuse_any(unmatched, name, got, eager, "a NaN or infinity must match eager or float64")
+        exact = torch.where(exact.isfinite(), exact, eager)
+        compared = ~special
+        if not compared.any() or as_eager.all():
+            return
+
+        def errors(values: torch.Tensor) -> torch.Tensor:
+            return (values - exact).nan_to_num(0, 0, 0).abs() * compared
+
+        error, size = errors(got), exact.abs().nan_to_num(0, 0, 0) * compared
+        scale, spacing = _rms(size), torch.finfo(dtype).tiny * torch.finfo(dtype).eps
+        yardsticks = [errors(eager)]
+        # The noisy runs only ever widen the bounds, so they are made only if those are broken.
+        for samples in range((4 if got.numel() < _FEW else 1) + 1):
+            if samples:
+                noisy = _as_tensor(self._noisy_run(samples - 1)[index].values[name])
+                yardsticks += [errors(noisy)] if noisy.shape == exact.shape else []
+            rms_bound = MULTIPLE * max(map(_rms, yardsticks)) + self.floor * scale + spacing
+            bounds = MULTIPLE * max(float(each.max()) for each in yardsticks) + spacing
+            limits = bounds + WORST_ELEMENT * self.floor * (size + scale)
+            if _rms(error) <= rms_bound and (error <= limits).all():
+                return
+        worst = tuple(map(int, torch.unravel_index((error / limits).argmax(), got.shape)))
+        raise Wrong(
+            f"{name} ({dtype}, shape {tuple(got.shape)}) is too far from float64. "
+            f"RMS error {_rms(error):.3g}, bound {rms_bound:.3g}. Worst element {list(worst)}: "
+            f"got {got[worst]:.9g}, eager {eager[worst]:.9g}, float64 {exact[worst]:.9g}; "
+            f"error {error[worst]:.3g}, bound {limits[worst]:.3g}"
+        )
+
+    def _noisy_run(self, sample: int) -> list[Record]:
+        if sample == len(self._noisy):
+            self._noisy.append(self._run(Float64(self.precision, sample), widened=True))
+        return self._noisy[sample]
+
+
+@contextlib.contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+def _kind(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        return f"a {value.dtype} tensor of shape {tuple(value.shape)} on {value.device}"
+    return f"a {type(value).__name__}"
+
+
+def _as_tensor(value: Any) -> torch.Tensor:
+    return value if isinstance(value, torch.Tensor) else torch.tensor(value, dtype=torch.float64)
+
+
+def _identical(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    return (first == second) | (first.isnan() & second.isnan())
+
+
+def _rms(values: torch.Tensor) -> float:
+    largest = float(values.max())  # scaled first, so that huge values do not overflow
+    return largest * float((values / largest).square().mean().sqrt()) if largest else 0.0
+
+
+def _refuse_any(
+    bad: torch.Tensor, name: str, got: torch.Tensor, expected: torch.Tensor, rule: str
+) -> None:
+    if bad.any():
+        first = tuple(bad.nonzero()[0].tolist())
+        raise Wrong(
+            f"{name}{list(first)} is {got[first].item()}, but eager gives {expected[first].item()} "
+            f"({int(bad.sum())} of {bad.numel()} elements differ); {rule}"
+        )

@@ -1,0 +1,88 @@
+"""refcompiler's adapter: the one place where the harness touches the compiler."""
+
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+import refcompiler
+from refcompiler.backend import graphs_run_by
+from refcompiler.conversion import library
+from refcompiler.errors import UnsupportedError
+from refcompiler.runtime.assembly import SIMULATOR_WARNING
+from refcompiler.settings import Settings
+from refcompiler.testing.adapters import (
+    EXPORT,
+    TORCH_COMPILE,
+    Adapter,
+    Compiled,
+    Placement,
+    Request,
+    marking_dynamic,
+)
+from refcompiler.testing.outcomes import Refused
+
+
+class RefCompiler(Adapter):
+    name = "refcompiler"
+    doors = (EXPORT, TORCH_COMPILE)
+    reports_segments = True
+    options = (
+        *(field.name for field in dataclasses.fields(Settings)),
+        "use_python_runtime",
+        "use_explicit_typing",
+    )
+    registered_names = ("refcompiler",)
+    tf32 = True
+    half_accumulation = True
+
+    def executor(self, device: torch.device) -> str:
+        return "tensorrt" if device.type == "cuda" else "simulator"
+
+    def versions(self, device: torch.device) -> dict[str, str]:
+        return {
+            "version": refcompiler.__version__,
+            "tensorrt": library.load(device.type == "cuda").name,
+        }
+
+    def compile(self, request: Request) -> Compiled:
+        warnings.filterwarnings("ignore", SIMULATOR_WARNING)  # every header and report says so
+        options = {"min_block_size": 1, "pass_through_build_failures": True, **request.options}
+        if request.door == TORCH_COMPILE:
+            compiled = refcompiler.compile(request.module, "torch_compile", **options)
+            marked = marking_dynamic(compiled, request)
+            run = _refusals()(marked) if options.get("require_full_compilation") else marked
+            return Compiled(run, lambda: _placement(compiled))
+        leaves, spec = pytree.tree_flatten((request.args, request.kwargs))
+        for index, ranged in request.dynamic_specs().items():
+            shapes = {f"{point}_shape": ranged.shape_at(point) for point in ("min", "opt", "max")}
+            leaves[index] = refcompiler.Input(
+                shapes, dtype=ranged.dtype, tensor_domain=ranged.within
+            )
+        args, kwargs = pytree.tree_unflatten(leaves, spec)
+        with _refusals():
+            compiled = refcompiler.compile(
+                request.module, inputs=args, kwarg_inputs=kwargs, **options
+            )
+        return Compiled(compiled, lambda: _placement(compiled))
+
+
+@contextlib.contextmanager
+def _refusals() -> Iterator[None]:
+    try:
+        yield
+    except UnsupportedError as error:
+        raise Refused(str(error)) from error
+
+
+def _placement(compiled: Any) -> Placement:
+    summaries = [graph.summary for graph in graphs_run_by(compiled) or []]
+    return Placement(
+        len(summaries),
+        [ops for summary in summaries for ops in summary.segments.values()],
+        {op: reason for summary in summaries for op, _, reason in summary.fallbacks},
+    )

@@ -1,0 +1,109 @@
+"""Runs a model in float64, exactly or with the rounding noise that a correct backend may have."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_PRODUCT = re.compile(
+    r"^(add|badd|addb)?b?mm$|^(add)?mv$|^v?dot$|convolution|attention|rnn|lstm|transformer|linear"
+)
+_SUM = re.compile(r"^(nan|cum)?sum$|^mean$|^trace$|avg_pool")
+
+FLOAT32_ROUNDOFF = 2.0**-24
+
+
+@dataclasses.dataclass(frozen=True)
+class Precision:
+    """How coarsely a backend may compute a case."""
+
+    lowest: torch.dtype  # of the float dtypes that the case asks for
+    tf32: bool = False  # float32 operands of a product may lose all but 10 bits
+    half_accumulation: bool = False  # a float16 product may keep its sum in float16
+
+    @property
+    def roundoff(self) -> float:
+        return torch.finfo(self.lowest).eps / 2
+
+
+class Survey(TorchDispatchMode):
+    """Notes which float dtypes an eager run makes, and whether it has a product."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.dtypes: set[torch.dtype] = set()
+        self.has_product = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.has_product |= bool(_PRODUCT.search(func.overloadpacket.__name__))
+        self.dtypes.update(x.dtype for x in pytree.tree_leaves((args, result)) if _is_float(x))
+        return result
+
+
+class Float64(TorchDispatchMode):
+    """Computes everything in float64, the model's own casts included.
+
+    Given a precision, it also disturbs the operands of each sum and product as that precision
+    would. The change in the outputs shows how far depth and cancellation magnify such errors.
+    """
+
+    def __init__(self, noise: Precision | None = None, seed: int = 0) -> None:
+        super().__init__()
+        self.noise = noise
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = pytree.tree_map(widen, (args, kwargs or {}))
+        name = func.overloadpacket.__name__
+        is_product = bool(_PRODUCT.search(name))
+        if self.noise and (is_product or _SUM.search(name)) and not func._schema.is_mutable:
+            args = self._disturb(args, name, is_product)
+        return pytree.tree_map(widen, func(*args, **kwargs))
+
+    def _disturb(self, args: Sequence[Any], name: str, is_product: bool) -> Any:
+        noise = self.noise
+        assert noise is not None
+        operands = [x for x in args if _is_float(x)]
+        if not operands:
+            return args
+        terms = _terms(operands, name) if is_product else operands[0].numel()
+        # Sums are kept in float32 at least, and may be taken in any order.
+        size = max(noise.roundoff / 2, min(noise.roundoff, FLOAT32_ROUNDOFF) * math.sqrt(terms))
+        if is_product and noise.half_accumulation:
+            size = max(size, 2.0**-12 * math.sqrt(max(terms / 32, 1)))
+
+        def disturb(x: Any) -> Any:
+            if not _is_float(x):
+                return x
+            if is_product and noise.tf32:  # some kernels round and some truncate, which is worse
+                kept = (x.contiguous().view(torch.int64) & -(1 << 42)).view(torch.float64)
+                x = torch.where(x.isfinite(), kept, x)
+            factors = torch.empty(x.shape, dtype=torch.float64)
+            return x * factors.uniform_(1 - size, 1 + size, generator=self.generator).to(x.device)
+
+        return [disturb(x) for x in args]
+
+
+def _terms(operands: Sequence[torch.Tensor], name: str) -> int:
+    """How many products each output element sums."""
+    if "convolution" in name:
+        return math.prod(operands[1].shape[1:])
+    if name.endswith("mm"):
+        return operands[-1].shape[-2]
+    return max(operands[-1].shape[-2:], default=1)
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
+def widen(value: Any) -> Any:
+    if isinstance(value, torch.dtype) and value.is_floating_point:
+        return torch.float64
+    return value.double() if _is_float(value) else value

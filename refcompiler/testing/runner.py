@@ -1,0 +1,172 @@
+"""Runs one case against one backend, in this process."""
+
+import contextlib
+import functools
+import traceback
+import unittest
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from refcompiler.testing.adapters import (
+    EXPORT,
+    TORCH_COMPILE,
+    Adapter,
+    Compiled,
+    Placement,
+    Request,
+)
+from refcompiler.testing.cases import Case, Dynamic, Net, Random
+from refcompiler.testing.oracle import Oracle, record
+from refcompiler.testing.outcomes import FellBack, Outcome, Refused, Result, Wrong
+
+
+def run_case(case: Case, adapter: Adapter, device: torch.device) -> Result:
+    """The worst result over the backend's front doors."""
+    doors = [door for door in adapter.doors if door == TORCH_COMPILE or not case.breaks_graph]
+    if reason := _unclaimed(case, adapter) or (not doors and "graph breaks"):
+        return Result(Outcome.SKIPPED, f"{adapter.name} does not claim {reason}")
+    oracle = Oracle(
+        lambda: case.build(device),
+        lambda: case.calls(device),
+        options=case.options,
+        tf32=adapter.tf32,
+        half_accumulation=adapter.half_accumulation,
+        observe=case.observe,
+    )
+    results = []
+    for door in doors:
+        result = attempt(functools.partial(_through, door, case, adapter, device, oracle))
+        label = f"[{door}] " if len(adapter.doors) > 1 and result.message else ""
+        results.append(Result(result.outcome, label + result.message))
+    return max(results, key=lambda result: result.outcome.severity)
+
+
+def attempt(action: Callable[[], Any]) -> Result:
+    """Run with a fresh Dynamo, and turn what is raised into an outcome."""
+    try:
+        with fresh_dynamo(), torch.no_grad():
+            action()
+    except unittest.SkipTest as skip:
+        return Result(Outcome.SKIPPED, str(skip))
+    except FellBack as fallback:
+        return Result(Outcome.FALLBACK, str(fallback))
+    except Wrong as wrong:
+        return Result(Outcome.WRONG, str(wrong))
+    except Exception as error:
+        causes = list(_causes(error))
+        if refusal := next((cause for cause in causes if isinstance(cause, Refused)), None):
+            return Result(Outcome.UNSUPPORTED, str(refusal))
+        outcome = Outcome.CRASHED if any(map(_is_out_of_memory, causes)) else Outcome.ERROR
+        return Result(
+            outcome, f"{type(error).__name__}: {error}\n\n{traceback.format_exc(limit=-8)}"
+        )
+    return Result(Outcome.PASSED)
+
+
+@contextlib.contextmanager
+def fresh_dynamo() -> Iterator[None]:
+    torch._dynamo.reset()
+    # By default Dynamo would run the model eagerly in both events, and so pass.
+    with torch._dynamo.config.patch(suppress_errors=False, fail_on_recompile_limit_hit=True):
+        yield
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = getattr(error, "inner_exception", None) or error.__cause__
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    on_host = "DefaultCPUAllocator" in str(error)
+    return on_host or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def _unclaimed(case: Case, adapter: Adapter) -> str | None:
+    dtypes = {leaf.dtype for leaf in case.leaves if isinstance(leaf, Random | torch.Tensor)}
+    dtypes |= {case.model.dtype} if isinstance(case.model, Net) else set()
+    if adapter.dtypes is not None and (missing := dtypes.difference(adapter.dtypes)):
+        return ", ".join(sorted(map(str, missing)))
+    if case.is_dynamic and not adapter.dynamic_shapes:
+        return "dynamic shapes"
+    if options := set(case.options).difference(adapter.options):
+        return f"the option {', '.join(sorted(options))}"
+    return None
+
+
+def _through(door: str, case: Case, adapter: Adapter, device: torch.device, oracle: Oracle) -> None:
+    module = case.build(device)
+    weights = {name: tensor.clone() for name, tensor in module.state_dict().items()}
+    args, kwargs = case.calls(device)[0]
+    compiled = adapter.compile(Request(door, module, args, kwargs, case.leaves, case.options))
+    for name, tensor in module.state_dict().items():
+        if name not in weights or not _unchanged(tensor, weights[name]):
+            raise Wrong(f"compiling changed {name} in the caller's module")
+    _check_calls(case, compiled, oracle, device)
+    if case.output_dtypes is not None:
+        outputs = [x for name, x in oracle.eager[0].values.items() if name.startswith("output")]
+        if (dtypes := [x.dtype for x in outputs]) != list(case.output_dtypes):
+            raise Wrong(f"the outputs are {dtypes}, but the case promises {case.output_dtypes}")
+    _check_placement(case, door, compiled.placement())
+
+
+def _check_calls(case: Case, compiled: Compiled, oracle: Oracle, device: torch.device) -> None:
+    held: list[tuple[torch.Tensor, torch.Tensor]] = []
+    for index, call in enumerate(case.calls(device)):
+        actual, outputs = record(compiled.run, call, case.observe)
+        try:
+            oracle.check(index, actual)
+            if not all(_unchanged(*pair) for pair in held):
+                raise Wrong("it overwrote an output of an earlier call")
+        except Wrong as wrong:
+            raise Wrong(f"call {index + 1}: {wrong}") from None
+        # A caller may write to its outputs. That must not reach a later call.
+        tensors = [x for x in pytree.tree_leaves(outputs) if isinstance(x, torch.Tensor)]
+        for tensor in tensors:
+            if 0 not in tensor.stride():
+                tensor.detach().fill_(1)
+        held += [(tensor, tensor.clone()) for tensor in tensors]
+
+
+def _unchanged(now: torch.Tensor, before: torch.Tensor) -> bool:
+    same_kind = (now.dtype, now.shape, now.device) == (before.dtype, before.shape, before.device)
+    return same_kind and bool(((now == before) | (now.isnan() & before.isnan())).all())
+
+
+def _check_placement(case: Case, door: str, placement: Placement) -> None:
+    # Dynamo compiles a size of 1 apart, so such a case has a second graph of the same build.
+    ranges = [size for leaf in case.leaves if isinstance(leaf, Random) for size in leaf.shape]
+    has_one = any(isinstance(size, Dynamic) and size.min < 2 for size in ranges)
+    allowed = 2 if has_one and door != EXPORT else 1
+    if case.is_dynamic and not case.breaks_graph and (placement.graphs or 0) > allowed:
+        raise Wrong(f"it compiled {placement.graphs} times for one range of shapes")
+    if placement.graphs == 0 and not case.may_fall_back:
+        raise FellBack("the backend was never called")
+    if placement.segments is None or placement.fallbacks is None:
+        return
+
+    def among(ops: Any, name: str) -> bool:
+        return any(name in op.split(".") for op in ops)
+
+    inside = {op for segment in placement.segments for op in segment}
+    for name in case.in_pytorch:
+        if among(inside, name) or not among(placement.fallbacks, name):
+            raise Wrong(f"{name} must run in PyTorch, but the segments hold {sorted(inside)}")
+    unexpected = {
+        op: reason
+        for op, reason in placement.fallbacks.items()
+        if any(among([op], name) for name in case.accelerated)
+        or not (case.may_fall_back or any(among([op], name) for name in case.in_pytorch))
+    }
+    if unexpected:
+        raise FellBack("; ".join(f"{op}: {reason}" for op, reason in unexpected.items()))
+    for name in case.accelerated:
+        if not among(inside, name):
+            raise Wrong(f"no segment holds {name}; they hold {sorted(inside)}")
+    copies = placement.graphs or 1 if case.is_dynamic and not case.breaks_graph else 1
+    if case.segments is not None and len(placement.segments) != case.segments * copies:
+        found = [sorted(segment) for segment in placement.segments]
+        raise Wrong(f"expected {case.segments * copies} segments, but found {len(found)}: {found}")

@@ -1,0 +1,76 @@
+"""The process that runs cases. It reads jobs on standard input and answers each with a line of JSON."""
+
+import contextlib
+import faulthandler
+import importlib
+import json
+import os
+import queue
+import sys
+import threading
+import traceback
+from pathlib import Path
+from typing import Any, TextIO
+
+import torch
+
+from refcompiler.errors import first_line
+from refcompiler.testing import adapters, runner
+from refcompiler.testing.outcomes import Outcome, Result
+
+
+def serve(answers: TextIO, backend: str, device_name: str) -> None:
+    faulthandler.enable()
+    # When memory runs out, Linux should end this process rather than pytest.
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    jobs: queue.Queue[str] = queue.Queue()
+    threading.Thread(target=_listen, args=(jobs,), daemon=True).start()
+    adapter, device = adapters.load(backend), torch.device(device_name)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    torch.backends.cudnn.allow_tf32 = False  # eager is the reference, so it gets full precision
+    print("{}", file=answers, flush=True)
+    while True:
+        job = json.loads(jobs.get())
+        try:
+            result = _run(job, adapter, device)
+        except Exception:
+            result = Result(Outcome.ERROR, f"the case itself failed\n\n{traceback.format_exc()}")
+        if damage := _damage(device):
+            result = Result(Outcome.CRASHED, f"the GPU is unusable: {damage}\n\n{result.message}")
+        sys.stdout.flush()
+        print(
+            json.dumps({"outcome": result.outcome, "message": result.message}),
+            file=answers,
+            flush=True,
+        )
+
+
+def _listen(jobs: "queue.Queue[str]") -> None:
+    with os.fdopen(os.dup(0)) as lines:
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # a backend that reads input gets none
+        for line in lines:
+            jobs.put(line)
+    os._exit(0)  # pytest has gone, even if a case is stuck
+
+
+def _run(job: dict[str, Any], adapter: adapters.Adapter, device: torch.device) -> Result:
+    holder = getattr(importlib.import_module(job["module"]), job["holder"])
+    if not isinstance(holder, type):
+        return runner.run_case(holder.by_id[job["name"]], adapter, device)
+    contract = holder(job["name"])
+    contract.adapter, contract.device = adapter, device
+    torch.manual_seed(0)
+    return runner.attempt(contract.debug)
+
+
+def _damage(device: torch.device) -> str | None:
+    """A CUDA fault sticks to the process, and would fail every later case."""
+    try:
+        if device.type == "cuda":
+            torch.rand(1, device=device).item()
+            torch.cuda.synchronize(device)
+    except RuntimeError as error:
+        return first_line(error)
+    return None
