@@ -115,6 +115,13 @@ class RestlessWeights(Contract):
         self.model.train()(self.x + 5)
         self.assert_agrees(compiled, self.model.eval(), self.x)
 
+    def test_fused_optimizer_step(self):
+        compiled = self.warmed_up()
+        for parameter in self.model.parameters():
+            parameter.grad = torch.ones_like(parameter)
+        torch.optim.SGD(self.model.parameters(), lr=0.5, fused=True).step()
+        self.assert_agrees(compiled, self.model, self.x)
+
     def test_written_through_data_when_not_frozen(self):
         compiled = self.warmed_up(freeze_weights=False)
         self.model.conv.weight.data.mul_(-2)

@@ -1,12 +1,10 @@
 """One compilation serves a range of shapes. Each case runs at the range's min, opt and max."""
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from refcompiler.testing.cases import Cases, Dynamic, Net, Random
+from refcompiler.testing.cases import Cases, Dynamic, Guarded, Net, Random
 
 from .common import quick_if
 
@@ -29,7 +27,6 @@ ON_ONE_TENSOR = {
     "slice": lambda x: x[:, 1:-1] * 2,
     "slice-from-end": lambda x: x[:, -2:] * 2,
     "slice-with-step": lambda x: x[:, ::2] * 2,
-    "slice-by-size": lambda x: x[:, : x.shape[1] // 2] * 2,
     "last": lambda x: x[:, -1] * 2,
     "flip": lambda x: x.flip(1),
     "cat": lambda x: torch.cat([x, x[:, :1], -x], dim=1),
@@ -40,7 +37,7 @@ ON_ONE_TENSOR = {
     "ones": lambda x: x.new_ones(x.shape[0], 2) * x[:, 0, :2],
     "causal-mask": lambda x: (x @ x.mT).masked_fill(steps(x) > steps(x)[:, None], 0),
     "size-as-factor": lambda x: x * x.shape[1] - x.shape[0],
-    "size-in-a-root": lambda x: x / math.sqrt(x.shape[1]),
+    "size-in-a-root": lambda x: x / x.shape[1] ** 0.5,
     "size-as-output": lambda x: (x + 1, x.shape[0] * x.shape[1]),
     "attention": lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
     "index-by-arange": lambda x: (x + 1).index_select(1, steps(x).flip(0)),
@@ -58,6 +55,9 @@ for name, function in ON_ONE_TENSOR.items():
 
 cases.add("opt-of-one", torch.sin, Random(Dynamic(1, 1, 4), 8), segments=1, tier="quick")
 cases.add("range-of-two", torch.sin, Random(Dynamic(1, 2, 3), 8), segments=1)
+cases.add(
+    "slice-by-size", lambda x: x[: x.shape[0] // 2] * 2, Random(Guarded(4, 9, 20), 3), segments=1
+)
 cases.add("tied", torch.add, Random(BATCH, 8), Random(BATCH, 8), segments=1)
 cases.add("broadcast", torch.mul, Random(LENGTH, 1), Random(1, OTHER), segments=1)
 cases.add("inner-dimension", torch.matmul, Random(4, LENGTH), Random(LENGTH, 5), segments=1)
@@ -75,7 +75,7 @@ cases.add(
 cases.add(
     "multiple-of-four",
     lambda x: x.reshape(-1, 4).sum(1),
-    Random(Dynamic(8, 12, 32)),
+    Random(Guarded(8, 12, 32)),
     segments=1,
 )
 cases.add(

@@ -70,6 +70,22 @@ for name, (build, shape) in LAYERS.items():
             f"{name}/{dtype}", Net(build, dtype), Random(*shape, dtype=dtype), segments=1, tier=tier
         )
 
+
+class Masked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.TransformerEncoderLayer(
+            16, 2, 32, activation="gelu", batch_first=True, norm_first=True
+        )
+
+    def forward(self, x, padding):
+        attended, weights = self.layer.self_attn(x, x, x, key_padding_mask=padding)
+        return self.layer(x, src_key_padding_mask=padding), attended, weights
+
+
+PADDING = torch.tensor([[False] * 5, [False] * 3 + [True] * 2])
+cases.add("encoder_layer-with-padding", Net(Masked), Random(2, 5, 16), PADDING, segments=1)
+
 attend = F.scaled_dot_product_attention
 ATTENTION = {
     "plain": lambda q, k, v, mask: attend(q, k, v),

@@ -21,6 +21,7 @@ from refcompiler.export.program import Program
 from refcompiler.export.tracing import choose_device
 from refcompiler.runtime.module import CompiledModule
 from refcompiler.settings import Settings
+from refcompiler.watching import Watch
 
 # A weight that has gone stale this often, each time within two calls, stops being frozen.
 _STRIKES = 3
@@ -35,7 +36,7 @@ Selection = tuple[CompiledModule, list[Any], Hashable]
 class _Entry:
     """What has been compiled for one set of weights: a module for each range of shapes."""
 
-    stamps: list[tuple[int, int]]
+    watch: Watch
     owners: list[weakref.ref[torch.Tensor]]
     modules: collections.deque[CompiledModule]
     calls: int = 0
@@ -60,7 +61,10 @@ class Dispatcher:
             for module in entry.modules:
                 with contextlib.suppress(InputError):
                     key = module.check(inputs)
-                    return None if module.overlap(inputs) else (module, inputs, key)
+                    overlaps = module.mutated and module.overlap(
+                        inputs, [args[i] for i in self._weights]
+                    )
+                    return None if overlaps else (module, inputs, key)
             program = self._capture(args)
             if program is None:
                 return None
@@ -110,19 +114,18 @@ class Dispatcher:
 
     def _entry(self, args: Sequence[Any]) -> _Entry:
         weights = [args[index] for index in self._weights]
-        try:
-            stamps = [(weight._version, weight.data_ptr()) for weight in weights]
-        except RuntimeError:
-            unversioned = [index for index in self._weights if args[index].is_inference()]
-            if not unversioned:
-                raise
+        identity = (*map(id, weights), *[repr(args[index].item()) for index in self._floats])
+        if (entry := self._entries.get(identity)) is not None:
+            changed = entry.watch.changed(weights)
+            if not changed:
+                return entry
+            self._strikes.update(self._weights[i] for i in changed if entry.calls <= 2)
+            entry.modules.clear()
+        elif unversioned := [index for index in self._weights if args[index].is_inference()]:
             self._thaw(unversioned, "were made under inference_mode, and so cannot be watched,")
             return self._entry(args)
-        identity = (*map(id, weights), *[repr(args[index].item()) for index in self._floats])
-        entry = self._entries.get(identity)
-        if entry is not None and entry.stamps == stamps:
-            return entry
-        self._strikes.update(self._short_lived(args, identity, stamps))
+        else:
+            self._strikes.update(self._replaced_buffers(args))
         if restless := [index for index in self._weights if self._strikes[index] >= _STRIKES]:
             self._thaw(restless, "keep changing")
             return self._entry(args)
@@ -137,26 +140,17 @@ class Dispatcher:
                 gone.modules.clear()
 
         owners = [weakref.ref(weight, forget) for weight in weights]
-        if entry is not None:
-            entry.modules.clear()
-        entries[identity] = entry = _Entry(
-            stamps, owners, collections.deque(maxlen=_MAX_SHAPE_RANGES)
-        )
-        self._newest = entry
-        return entry
+        watch = Watch(weights, self._graph.has_batch_norm)
+        self._newest = _Entry(watch, owners, collections.deque(maxlen=_MAX_SHAPE_RANGES))
+        entries[identity] = self._newest
+        return self._newest
 
-    def _short_lived(
-        self, args: Sequence[Any], identity: tuple[Any, ...], stamps: list[Any]
-    ) -> list[int]:
-        """The weights whose change has just wasted a compilation."""
-        if (stale := self._entries.get(identity)) is not None:
-            pairs = zip(self._weights, stale.stamps, stamps, strict=True)
-            return [index for index, old, new in pairs if old != new and stale.calls <= 2]
+    def _replaced_buffers(self, args: Sequence[Any]) -> list[int]:
+        """The buffers whose replacement has just wasted a compilation."""
         if self._newest is None or self._newest.calls > 2:
             return []
-        # Other parameters mean another instance. Other buffers alone mean that they are replaced.
         owners = zip(self._weights, self._newest.owners, strict=True)
         replaced = [(index, owner()) for index, owner in owners if owner() is not args[index]]
         if any(isinstance(args[index], torch.nn.Parameter) for index, _ in replaced):
-            return []
+            return []  # another instance
         return [index for index, previous in replaced if previous is None]

@@ -63,6 +63,15 @@ def linear_form(size: sympy.Basic) -> tuple[sympy.Symbol, int, int] | None:
     return None
 
 
+def only_excludes_one(guard: sympy.Basic) -> bool:
+    """Whether a guard just records PyTorch's habit of tracing as if no size were 1."""
+    if not isinstance(guard, sympy.Rel):
+        return False
+    return (guard.canonical.rel_op, guard.canonical.rhs) in {("!=", 1), (">", 1), (">=", 2)} or (
+        guard.rel_op == "!=" and 1 in guard.args
+    )
+
+
 def evaluate(size: sympy.Basic, values: Mapping[sympy.Symbol, int]) -> Any:
     return size.xreplace({symbol: sympy.Integer(values[symbol]) for symbol in size.free_symbols})
 

@@ -1,5 +1,6 @@
 """Turns a graph from `torch.compile` into a `Program` for one call's arguments."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -43,6 +44,7 @@ class DynamoGraph:
             if isinstance(size, torch.SymInt)
         }
         self.weights = [index for index, node in enumerate(self.inputs) if _is_weight(node)]
+        self.has_batch_norm = any("running_mean" in node.name for node in self.inputs)
         self.floats = [index for index, node in enumerate(self.inputs) if _is_float(node)]
 
     def capture(self, args: Sequence[Any], frozen: Sequence[int], device: torch.device) -> Program:
@@ -55,7 +57,8 @@ class DynamoGraph:
         }
 
         def run(*inputs: Any) -> Any:
-            return _Interpreter(self.module, floats).run(*inputs)
+            with contextlib.ExitStack() as regions:
+                return _Interpreter(self.module, floats, regions).run(*inputs)
 
         autocast = torch.get_autocast_dtype(device.type)
         ambient = autocast if torch.is_autocast_enabled(device.type) else None
@@ -147,11 +150,20 @@ def _is_float(node: Node) -> bool:
 
 
 class _Interpreter(Interpreter):
-    def __init__(self, module: GraphModule, floats: Mapping[Node, float]) -> None:
+    def __init__(
+        self, module: GraphModule, floats: Mapping[Node, float], regions: contextlib.ExitStack
+    ) -> None:
         super().__init__(module)
-        self.floats = floats
+        self.floats, self.regions = floats, regions
 
     def run_node(self, n: Node) -> Any:
         if n.target == "item" and n.args[0] in self.floats:
             return self.floats[n.all_input_nodes[0]]
+        # While tracing, these two functions are recorded without taking effect.
+        if n.target is torch.amp._enter_autocast:
+            region = self.regions.enter_context(contextlib.ExitStack())
+            region.enter_context(torch.autocast(*n.args))  # type: ignore[arg-type]
+            return region
+        if n.target is torch.amp._exit_autocast:
+            return self.env[n.all_input_nodes[0]].close()
         return super().run_node(n)

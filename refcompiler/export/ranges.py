@@ -86,12 +86,10 @@ def allow_ones(guards: Iterable[sympy.Basic], graph: Graph) -> list[sympy.Basic]
     """
     kept = []
     for guard in guards:
-        if isinstance(guard, sympy.Rel):
-            bound = guard.canonical
-            if (bound.rel_op, bound.rhs) in {("!=", 1), (">", 1), (">=", 2)}:
-                continue
-            if bound.rel_op == "!=":
-                guard |= guard.xreplace({s: sympy.Max(s, 2) for s in guard.free_symbols})
+        if symbols.only_excludes_one(guard):
+            continue
+        if isinstance(guard, sympy.Ne):
+            guard |= guard.xreplace({s: sympy.Max(s, 2) for s in guard.free_symbols})
         kept.append(guard)
     for node in graph.nodes:
         if getattr(node.target, "overloadpacket", None) in (aten.squeeze, aten.squeeze_):

@@ -1,6 +1,8 @@
 """`trace`: run `torch.export` on example tensors or `Input`s."""
 
 import copy
+import functools
+import inspect
 import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -56,6 +58,7 @@ def export(module: nn.Module, examples: Examples, device: torch.device | None) -
     # A size of 1 would be traced as a constant, so it is raised to 2. That may break a relation
     # between inputs, which the largest shapes keep.
     raised = any(_traced_shape(leaf, False) != leaf.opt_shape for leaf in ranged)
+    module = _naming_keywords(module, examples) if ranged else module
     failure = None
     for largest in (False, True) if raised else (False,):
         shapes = ShapesCollection()
@@ -77,6 +80,25 @@ def export(module: nn.Module, examples: Examples, device: torch.device | None) -
         f"torch.export could not capture {type(module).__name__}. For control flow that depends "
         f"on data, use ir='torch_compile'.\n{_cause(failure)}"
     ) from failure
+
+
+def _naming_keywords(module: nn.Module, examples: Examples) -> nn.Module:
+    """Export cannot give dynamic shapes to a forward's `**kwargs`, so declare them by name."""
+    declared = list(inspect.signature(module.forward).parameters.values())
+    extra = [name for name in examples[1] if name not in {p.name for p in declared}]
+    if not extra or not declared or declared[-1].kind != inspect.Parameter.VAR_KEYWORD:
+        return module
+    named = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in extra]
+    stand_in = copy.copy(module)
+    original = stand_in.forward
+
+    @functools.wraps(original)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return original(*args, **kwargs)
+
+    forward.__signature__ = inspect.Signature(declared[:-1] + named)  # type: ignore[attr-defined]
+    stand_in.forward = forward
+    return stand_in
 
 
 def _cause(error: Exception) -> str:

@@ -16,6 +16,11 @@ from torch.fx.node import map_arg
 
 from refcompiler import graphs, symbols
 
+_DROPOUTS = {
+    getattr(graphs.aten, f"{kind}dropout").default
+    for kind in ("", "feature_", "alpha_", "feature_alpha_")
+}
+
 
 class NarrowsShapes(Exception):  # noqa: N818
     """The traced function holds for only some of the sizes that the graph accepts."""
@@ -30,8 +35,9 @@ class SubgraphTracer:
     def examples(self) -> Iterator[None]:
         """Compute on example values, without adding conditions to the caller's symbolic sizes."""
 
-        def refuse(condition: Any, *_: Any) -> None:
-            raise NarrowsShapes(str(condition))
+        def refuse(condition: Any, answer: Any) -> None:
+            if not symbols.only_excludes_one(condition if answer else ~condition):
+                raise NarrowsShapes(str(condition))
 
         with contextlib.ExitStack() as stack:
             if self.fake_mode.shape_env is not None:
@@ -76,6 +82,9 @@ class SubgraphTracer:
         op = node.target
         if not isinstance(op, OpOverload) or is_mutable(node) or not node.all_input_nodes:
             return None
+        if op in _DROPOUTS:  # on example values these always copy
+            given = graphs.arguments(node)
+            return None if given["train"] and given["p"] else given["input"]
         if not is_composite(op):
             return node.all_input_nodes[0] if op.is_view else None
         # Whether `reshape`, `to` or `dropout` copies depends on its arguments.

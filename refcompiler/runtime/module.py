@@ -43,7 +43,7 @@ class CompiledModule(nn.Module):
         self.summary, self.settings, self.device = summary, settings, program.device
         self.signature = program.signature
         self._call, self._out_spec = program.call, program.out_spec
-        self._state, self._mutated = lowered.state, lowered.mutated
+        self._state, self.mutated = lowered.state, lowered.mutated
         self._checked: set[Hashable] = set()
         # Bound methods, so that these two do not become children.
         self._body: Callable[..., Sequence[Any]] = body.forward
@@ -68,7 +68,7 @@ class CompiledModule(nn.Module):
         assert self._out_spec is not None
         inputs = self._call.flatten(args, kwargs)
         key = self.check(inputs)
-        if self._mutated and (pair := self.overlap(inputs)):
+        if self.mutated and (pair := self.overlap(inputs)):
             written, other = (self.signature.slots[index].name for index in pair)
             raise InputError(
                 f"the model writes to input {written!r}, which shares memory with input "
@@ -116,10 +116,11 @@ class CompiledModule(nn.Module):
                 stack.enter_context(tf32.full_precision)
             return self._body(*inputs)
 
-    def overlap(self, inputs: Sequence[Any]) -> tuple[int, int] | None:
-        """A mutated input and another in the same memory, which tracing took to be apart."""
-        for written, other in itertools.product(self._mutated, range(len(inputs))):
-            if written != other and _overlap(inputs[written], inputs[other]):
+    def overlap(self, inputs: Sequence[Any], weights: Sequence[Any] = ()) -> tuple[int, int] | None:
+        """A mutated input and another tensor in the same memory, which tracing took to be apart."""
+        tensors = [*inputs, *weights]
+        for written, other in itertools.product(self.mutated, range(len(tensors))):
+            if written != other and _overlap(tensors[written], tensors[other]):
                 return written, other
         return None
 

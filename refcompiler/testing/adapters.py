@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from refcompiler.errors import OptionError, first_line
-from refcompiler.testing.cases import Dynamic, Random
+from refcompiler.testing.cases import Dynamic, Guarded, Random
 
 EXPORT, TORCH_COMPILE = "export", "torch_compile"
 
@@ -113,7 +113,9 @@ def marking_dynamic(compiled: Callable[..., Any], request: Request) -> Callable[
         for index, spec in specs.items():
             for dim, size in enumerate(spec.shape):
                 # Dynamo always compiles a size of 1 apart.
-                if isinstance(size, Dynamic) and leaves[index].shape[dim] > 1:
+                if isinstance(size, Guarded):
+                    torch._dynamo.maybe_mark_dynamic(leaves[index], dim)
+                elif isinstance(size, Dynamic) and leaves[index].shape[dim] > 1:
                     torch._dynamo.mark_dynamic(
                         leaves[index], dim, min=max(size.min, 2), max=size.max
                     )

@@ -21,6 +21,10 @@ class Dynamic(NamedTuple):
     max: int
 
 
+class Guarded(Dynamic):
+    """One on which the model's ops put conditions, so that Dynamo refuses to be told its range."""
+
+
 @dataclasses.dataclass(frozen=True, init=False)
 class Random:
     """A tensor argument, drawn afresh for each call.

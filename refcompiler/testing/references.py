@@ -34,6 +34,8 @@ class Precision:
 class Survey(TorchDispatchMode):
     """Notes which float dtypes an eager run makes, and whether it has a product."""
 
+    supports_higher_order_operators = True
+
     def __init__(self) -> None:
         super().__init__()
         self.dtypes: set[torch.dtype] = set()
@@ -41,7 +43,7 @@ class Survey(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        self.has_product |= bool(_PRODUCT.search(func.overloadpacket.__name__))
+        self.has_product |= bool(_PRODUCT.search(_name(func)))
         self.dtypes.update(x.dtype for x in pytree.tree_leaves((args, result)) if _is_float(x))
         return result
 
@@ -53,6 +55,8 @@ class Float64(TorchDispatchMode):
     would. The change in the outputs shows how far depth and cancellation magnify such errors.
     """
 
+    supports_higher_order_operators = True
+
     def __init__(self, noise: Precision | None = None, seed: int = 0) -> None:
         super().__init__()
         self.noise = noise
@@ -60,7 +64,7 @@ class Float64(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = pytree.tree_map(widen, (args, kwargs or {}))
-        name = func.overloadpacket.__name__
+        name = _name(func)
         is_product = bool(_PRODUCT.search(name))
         if self.noise and (is_product or _SUM.search(name)) and not func._schema.is_mutable:
             args = self._disturb(args, name, is_product)
@@ -88,6 +92,10 @@ class Float64(TorchDispatchMode):
             return x * factors.uniform_(1 - size, 1 + size, generator=self.generator).to(x.device)
 
         return [disturb(x) for x in args]
+
+
+def _name(op: Any) -> str:
+    return str(op.__name__.partition(".")[0])
 
 
 def _terms(operands: Sequence[torch.Tensor], name: str) -> int:

@@ -145,6 +145,11 @@ def relu(net: Network, x: Value) -> Value:
     return x
 
 
+@converter(aten.leaky_relu.default, dtypes=FLOATS)
+def leaky_relu(net: Network, x: Value, slope: Operand) -> Value:
+    return net.where(x > 0, x, mul(net, x, slope).to(x.dtype))
+
+
 @converter(aten.gelu.default, dtypes=FLOATS)
 def gelu(net: Network, x: Value, approximate: str) -> Value:
     return net.activation("GELU_TANH" if approximate == "tanh" else "GELU_ERF", x)
