@@ -1,0 +1,1 @@
+"""What a PyTorch compiler backend costs. Run it with `pytest bench/`."""

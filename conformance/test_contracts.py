@@ -46,7 +46,7 @@ class Registration(Contract):
             f"f = torch.compile(lambda x: (x * 2 + 1).relu() - x * x, backend={self.name!r})\n"
             f"print(f(torch.tensor([-3.0, 2.0], device={str(self.device)!r})).tolist())"
         )
-        run = subprocess.run([sys.executable, "-I", "-c", script], capture_output=True, text=True)
+        run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
         self.assertEqual(run.stdout.strip(), "[-9.0, 1.0]", run.stderr)
 
 

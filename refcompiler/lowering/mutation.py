@@ -1,6 +1,7 @@
 """Rewrites in-place ops as pure ones, leaving every other node as it is."""
 
 import dataclasses
+import functools
 from collections.abc import Hashable
 from typing import Any
 
@@ -20,6 +21,20 @@ _STATISTICS = {
     aten.batch_norm.default: "training",
     aten.native_batch_norm.default: "training",
     aten.instance_norm.default: "use_input_stats",
+}
+
+# The in-place ops that models are full of. Tracing each is slow where sizes are symbolic.
+_COMMON = {
+    "add_",
+    "sub_",
+    "mul_",
+    "div_",
+    "relu_",
+    "silu_",
+    "hardswish_",
+    "hardsigmoid_",
+    "hardtanh_",
+    "leaky_relu_",
 }
 
 
@@ -59,15 +74,31 @@ def functionalize(source: Graph, tracer: SubgraphTracer, settings: Settings) -> 
 
 def _replace_in_place_view(node: Node) -> None:
     """`x.unsqueeze_(0)` changes no element, and later nodes already read its result."""
-    op = node.target
-    if isinstance(op, OpOverload) and torch.Tag.inplace_view in op.tags:
-        packet = getattr(aten, op.overloadpacket.__name__.removesuffix("_"), None)
-        for name in packet.overloads() if packet else []:
-            view = getattr(packet, name)
-            names = [[p.name for p in each._schema.arguments] for each in (op, view)]
-            if view.is_view and names[0] == names[1] and op._overloadname in (name, "default"):
-                node.target = view
-                return
+    if isinstance(node.target, OpOverload) and torch.Tag.inplace_view in node.target.tags:
+        view = _out_of_place(node.target)
+        if view is not None and view.is_view:
+            node.target = view
+
+
+@functools.cache
+def _out_of_place(op: OpOverload) -> OpOverload | None:
+    """`aten.add.Tensor` for `aten.add_.Tensor`."""
+
+    def parameters(overload: OpOverload) -> list[tuple[str, str]]:
+        return [(p.name, str(p.type)) for p in overload._schema.arguments]
+
+    name = op.overloadpacket.__name__
+    packet = getattr(aten, name[:-1], None) if op.namespace == "aten" and name[-1] == "_" else None
+    twins = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return next((twin for twin in twins if parameters(twin) == parameters(op)), None)
+
+
+def _plain_twin(node: Node) -> OpOverload | None:
+    """The pure op that computes just what an in-place one writes, if that needs no tracing."""
+    dtypes = {tensor.dtype for tensor in graphs.tensors_in(graphs.value(node.all_input_nodes))}
+    if graphs.op_name(node).split(".")[1] in _COMMON and len(dtypes) == 1:
+        return _out_of_place(node.target)
+    return None
 
 
 class _Functionalizer:
@@ -133,6 +164,21 @@ class _Functionalizer:
     def _write(self, node: Node) -> None:
         chains = [self._chain(target) for target in written(node)]
         roots = list(dict.fromkeys(chain[0] for chain in chains))
+        if reason := support.exclusion(node, self.settings):
+            node.meta[graphs.PINNED] = reason
+        if chains == [roots] and (twin := _plain_twin(node)):
+            self._copy(node)
+            versions = [self.copies[node]]
+            versions[0].target = twin
+        else:
+            versions = self._trace_write(node, chains, roots)
+        for root, version in zip(roots, versions, strict=True):
+            self.copies[root] = version
+            for view in self.views.pop(root, []):
+                del self.copies[view]
+
+    def _trace_write(self, node: Node, chains: list[list[Node]], roots: list[Node]) -> list[Node]:
+        """Let PyTorch's functionalization carry the write from the views back to their roots."""
         steps = [*dict.fromkeys(view for chain in chains for view in chain[1:]), node]
         needed = [source for step in steps for source in step.all_input_nodes]
         inputs = [source for source in dict.fromkeys(roots + needed) if source not in steps]
@@ -146,11 +192,6 @@ class _Functionalizer:
         key = (bool(node.users), *(subgraphs.signature(step, inputs + steps) for step in steps))
         if key not in self.traces:
             self.traces[key] = self.tracer.trace(replay, inputs, pure=False)
-        if reason := support.exclusion(node, self.settings):
-            node.meta[graphs.PINNED] = reason
         current = [self._current(source) for source in inputs]
         versions, self.copies[node] = graphs.inline(self.graph, self.traces[key], current, node)
-        for root, version in zip(roots, versions, strict=True):
-            self.copies[root] = version
-            for view in self.views.pop(root, []):
-                del self.copies[view]
+        return versions

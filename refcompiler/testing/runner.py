@@ -28,7 +28,17 @@ def run_case(case: Case, adapter: Adapter, device: torch.device) -> Result:
     doors = [door for door in adapter.doors if door == TORCH_COMPILE or not case.breaks_graph]
     if reason := _unclaimed(case, adapter) or (not doors and "graph breaks"):
         return Result(Outcome.SKIPPED, f"{adapter.name} does not claim {reason}")
-    oracle = Oracle(
+    oracle = oracle_for(case, adapter, device)
+    results = []
+    for door in doors:
+        result = attempt(functools.partial(_through, door, case, adapter, device, oracle))
+        label = f"[{door}] " if len(adapter.doors) > 1 and result.message else ""
+        results.append(Result(result.outcome, label + result.message))
+    return max(results, key=lambda result: result.outcome.severity)
+
+
+def oracle_for(case: Case, adapter: Adapter, device: torch.device) -> Oracle:
+    return Oracle(
         lambda: case.build(device),
         lambda: case.calls(device),
         options=case.options,
@@ -36,12 +46,6 @@ def run_case(case: Case, adapter: Adapter, device: torch.device) -> Result:
         half_accumulation=adapter.half_accumulation,
         observe=case.observe,
     )
-    results = []
-    for door in doors:
-        result = attempt(functools.partial(_through, door, case, adapter, device, oracle))
-        label = f"[{door}] " if len(adapter.doors) > 1 and result.message else ""
-        results.append(Result(result.outcome, label + result.message))
-    return max(results, key=lambda result: result.outcome.severity)
 
 
 def attempt(action: Callable[[], Any]) -> Result:

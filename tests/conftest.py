@@ -1,0 +1,18 @@
+import warnings
+
+import pytest
+import torch
+
+import refcompiler
+from refcompiler.runtime.assembly import SIMULATOR_WARNING
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    torch.manual_seed(0)
+    torch._dynamo.reset()
+    with torch.no_grad(), warnings.catch_warnings():
+        # A warning of ours that a test does not expect is a failure.
+        warnings.filterwarnings("error", category=refcompiler.RefCompilerWarning)
+        warnings.filterwarnings("ignore", SIMULATOR_WARNING)
+        yield
