@@ -1,5 +1,6 @@
 """Promises that take several steps to check, written in unittest style."""
 
+import importlib.metadata
 import subprocess
 import sys
 
@@ -17,8 +18,8 @@ class Registration(Contract):
     area = "registration"
 
     def setUp(self):
-        self.require(self.adapter.registered_names, "a torch.compile name")
-        self.name = self.adapter.registered_names[0]
+        self.require(self.adapter.registered_name, "a torch.compile name")
+        self.name = self.adapter.registered_name
         self.x = torch.randn(4, 8, device=self.device)
 
     def test_is_listed(self):
@@ -41,6 +42,9 @@ class Registration(Contract):
         self.assertAlmostEqual(difference.abs().max().item(), 0, DECIMALS_OF_AGREEMENT)
 
     def test_needs_no_import(self):
+        self.require(self.adapter.distribution, "an entry point")
+        if not any(importlib.metadata.distributions(name=self.adapter.distribution)):
+            self.skipTest(f"{self.adapter.distribution} is not installed, so has no entry point")
         script = (
             "import torch\n"
             f"f = torch.compile(lambda x: (x * 2 + 1).relu() - x * x, backend={self.name!r})\n"

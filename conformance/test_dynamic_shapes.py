@@ -87,7 +87,7 @@ cases.add(
 cases.add(
     "image-size",
     Net(lambda: nn.Sequential(nn.Conv2d(3, 4, 3, 2, 1), nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(1))),
-    Random(BATCH, 3, Dynamic(8, 12, 21), Dynamic(9, 10, 30)),
+    Random(BATCH, 3, Guarded(8, 12, 21), Guarded(9, 10, 30)),
     segments=1,
 )
 

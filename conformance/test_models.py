@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from refcompiler.testing import zoo
-from refcompiler.testing.cases import Cases, Dynamic, Net, Random
+from refcompiler.testing.cases import Cases, Dynamic, Guarded, Net, Random
 
 from .common import FLOATS
 
@@ -31,7 +31,7 @@ def keep_first(ids):
     return ids
 
 
-any_size = partial(images, sizes=(Dynamic(24, 32, 48), Dynamic(24, 32, 40)))
+any_size = partial(images, sizes=(Guarded(24, 32, 49), Guarded(24, 32, 40)))
 MODELS = {
     "resnet": (partial(zoo.ResNet, (2, 1), 8, 10), any_size),
     "mobilenet": (partial(zoo.MobileNet, BLOCKS, 32, 10), any_size),

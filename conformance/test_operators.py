@@ -105,6 +105,7 @@ family(
     (3, 40, 7),
 )
 
+family({"softmax-of-a-vector": lambda x: x.softmax(0)}, FLOATS, (7,))
 family(named(torch.matmul), FLOATS, (2, 1, 9, 48), (3, 48, 5))
 family(named(torch.bmm), FLOATS, (3, 9, 48), (3, 48, 5))
 family({"matrix-vector": torch.matmul}, FLOATS, (9, 48), (48,))

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from torch.export import ExportedProgram
 
-from refcompiler import backend, pipeline
+from refcompiler import backend, pipeline, support
 from refcompiler.errors import OptionError
 from refcompiler.export import exported, tracing
 from refcompiler.settings import Settings
@@ -39,9 +39,9 @@ def compile(
     settings = Settings.from_options(options)
     examples = tracing.gather_examples(inputs, arg_inputs, kwarg_inputs)
     if ir in _EXPORT_IRS:
-        return pipeline.compile_program(
-            exported.capture(module, examples, settings.device), settings
-        )
+        program = exported.capture(module, examples, settings.device)
+        support.warn_of_absent_modules(program.graph, settings)
+        return pipeline.compile_program(program, settings)
     if isinstance(module, ExportedProgram):
         module = module.module(check_guards=False)
     if not callable(module):
@@ -64,7 +64,7 @@ def trace(
     """
     settings = Settings.from_options(options)
     examples = tracing.gather_examples(inputs, arg_inputs, kwarg_inputs)
-    program = tracing.export(module, examples, settings.device)
+    program = tracing.export(module, examples or ((), {}), settings.device)
     if settings.enable_experimental_decompositions:
         program = program.run_decompositions()
     pipeline.debug(settings, "exported program", program)

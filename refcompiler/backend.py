@@ -59,13 +59,13 @@ def register() -> None:
         if name not in advertised:
             # The name may belong to a backend that the program registered first.
             with contextlib.suppress(AssertionError):
-                torch._dynamo.register_backend(backend, name)  # type: ignore[arg-type]
+                torch._dynamo.register_backend(backend, name)
 
 
-def compile_lazily(model: Any, settings: Settings, **torch_options: Any) -> Any:
+def compile_lazily(model: Any, settings: Settings) -> Any:
     """`torch.compile`, noting which graphs run so that `explain` can report on them."""
     options = {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)}
-    compiled = torch.compile(model, backend=backend, options=options, **torch_options)
+    compiled: Any = torch.compile(model, backend=backend, options=options)
     is_module = isinstance(compiled, torch.nn.Module)
     inner = compiled.forward if is_module else compiled
     observed: Observed = weakref.WeakKeyDictionary()

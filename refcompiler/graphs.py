@@ -41,6 +41,10 @@ def tensors_in(values: Any) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(values) if isinstance(leaf, torch.Tensor)]
 
 
+def is_alias(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
+
+
 def constant_of(argument: Any) -> torch.Tensor | None:
     """The tensor behind an argument, if it is known at compile time."""
     found = argument.meta.get(ATTRIBUTE) if isinstance(argument, Node) else None

@@ -2,7 +2,6 @@
 
 import dataclasses
 import difflib
-import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -49,11 +48,13 @@ def _members(value: Any) -> list[Any]:
     return [value] if single else list(value)
 
 
-def _operator(op: Any) -> OpOverload | OpOverloadPacket:
+def _operator(op: Any) -> Any:
     found = op
     if isinstance(op, str):
         path = op.removeprefix("torch.ops.").replace("::", ".").split(".")
-        found = functools.reduce(lambda parent, name: getattr(parent, name, None), path, torch.ops)
+        found = torch.ops
+        for name in path:
+            found = getattr(found, name, None)
     if not isinstance(found, OpOverload | OpOverloadPacket):
         raise ValueError(f"{op!r} is not an operator; write it like 'torch.ops.aten.add.Tensor'")
     return found
@@ -89,7 +90,7 @@ class Settings:
     """The options of one compilation. docs/options.md describes each."""
 
     # Export
-    device: torch.device | None = _option(None, _device)
+    device: torch.device | None = _option(None, _device)  # noqa: RUF009
     debug: bool = _option(False)
     freeze_weights: bool = _option(True)
     # Lowering

@@ -6,9 +6,10 @@ from typing import Any
 import sympy
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from refcompiler import graphs, registry, symbols
+from refcompiler.errors import warn
 from refcompiler.settings import Settings
 
 MAX_RANK = 8
@@ -28,7 +29,7 @@ _ATEN_NAMES = {"truediv": "div", "floordiv": "floor_divide", "mod": "remainder",
 
 def overloads(node: Node) -> list[OpOverload]:
     """The ops that a node may stand for: one for an ATen node, several for `x + y`."""
-    target = node.target
+    target: Any = node.target
     if isinstance(target, OpOverload):
         return [target]
     if not isinstance(target, OpOverloadPacket):
@@ -54,6 +55,14 @@ def exclusion(node: Node, settings: Settings) -> str | None:
             if settings.torch_executed_modules.intersection(names):
                 return "inside a module listed in torch_executed_modules"
     return None
+
+
+def warn_of_absent_modules(graph: Graph, settings: Settings) -> None:
+    absent = set(settings.torch_executed_modules)
+    for node in graph.nodes if absent else ():
+        absent.difference_update(*graphs.modules_around(node))
+    if absent:
+        warn(f"no op of the model runs in these torch_executed_modules: {sorted(absent)}")
 
 
 def refusal(node: Node, settings: Settings) -> str | None:

@@ -1,10 +1,14 @@
 """Symbolic sizes, as the SymPy expressions that `torch.export` attaches to a graph."""
 
+import operator
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
+from unittest import mock
 
 import sympy
 import torch
+import torch._meta_registrations
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
@@ -70,6 +74,11 @@ def only_excludes_one(guard: sympy.Basic) -> bool:
     return (guard.canonical.rel_op, guard.canonical.rhs) in {("!=", 1), (">", 1), (">=", 2)} or (
         guard.rel_op == "!=" and 1 in guard.args
     )
+
+
+def unguarded_pooling() -> AbstractContextManager[Any]:
+    """While tracing, stop torch 2.11 from tying a pooled size to the example's parity."""
+    return mock.patch.object(torch._meta_registrations, "div_rtn", operator.floordiv)
 
 
 def evaluate(size: sympy.Basic, values: Mapping[sympy.Symbol, int]) -> Any:

@@ -6,11 +6,14 @@ optimizers, and batch norm in training mode. Writes through `.data` cannot be se
 
 import functools
 import gc
-from collections.abc import Iterable, Sequence
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
+
+_version = operator.attrgetter("_version")
 
 
 class Watch:
@@ -28,15 +31,18 @@ class Watch:
         if stamps == self._stamps and batches == self._batches:
             return set()
         found = {
-            i for i, (old, new) in enumerate(zip(self._stamps, stamps, strict=True)) if old != new
+            i % len(weights)
+            for i, (old, new) in enumerate(zip(self._stamps, stamps, strict=True))
+            if old != new
         }
         for (_, statistics), old, new in zip(self._counters, self._batches, batches, strict=True):
             found.update(statistics if old != new else ())
         return found
 
 
-def _stamps(weights: Iterable[torch.Tensor]) -> list[tuple[int, int]]:
-    return [(weight._version, weight.data_ptr()) for weight in weights]
+def _stamps(weights: Sequence[torch.Tensor]) -> list[int]:
+    """Each version, then each address. This runs on every call, so the loops are C's."""
+    return [*map(_version, weights), *map(torch.Tensor.data_ptr, weights)]
 
 
 def _batch_counters(weights: Sequence[torch.Tensor]) -> list[tuple[torch.Tensor, list[int]]]:

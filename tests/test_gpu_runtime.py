@@ -140,7 +140,7 @@ def test_only_the_engines_are_captured_around_an_op_that_cannot_be(model):
         results = [(torch.manual_seed(seed), function(x))[1] for function in (compiled, model)]
         assert torch.equal(*results)
     assert compiled._replayer is None
-    assert captures(compiled._run_on_acc_0) == 1
+    assert {captures(getattr(compiled, name)) for name in compiled.summary.segments} == {1}
 
 
 def test_pytorch_segments_are_captured_with_the_engines():

@@ -40,7 +40,7 @@ class Value:
         self.sizes: Callable[[], list[Size]] | None = None  # a better source than a shape layer
         try:
             self.dims = tuple(source.shape)  # -1 where TensorRT does not know the size yet
-        except ValueError:
+        except (RuntimeError, ValueError):
             raise net.library.failure("infer a layer's shape") from None
         self.rank = len(self.dims)
         self.dtype: torch.dtype = net.library.torch_dtypes.get(source.dtype, source.dtype)
@@ -221,7 +221,7 @@ class Network:
         if key not in self.memo:
             exact = torch.tensor(number, dtype=torch.float64 if isinstance(number, float) else None)
             self.memo[key] = Value(self, exact.to(network_dtype(dtype)))
-        return self.memo[key]  # type: ignore[no-any-return]
+        return self.memo[key]
 
     def vector(self, sizes: Sequence[Size]) -> Value:
         """Sizes as a 1-D shape tensor."""
@@ -231,7 +231,7 @@ class Network:
                 self.memo[key] = Value(self, torch.tensor(sizes, dtype=torch.int64))
             else:
                 self.memo[key] = self.concatenate([self.constant(s).reshape([1]) for s in sizes], 0)
-        return self.memo[key]  # type: ignore[no-any-return]
+        return self.memo[key]
 
     def concatenate(self, parts: Sequence[Value], dim: int) -> Value:
         if len(parts) == 1:
@@ -272,6 +272,8 @@ class Network:
         return self.reduce("MAX", mask.to(torch.bool).to(torch.int32), dims, keepdim) > 0
 
     def softmax(self, x: Value, dim: int) -> Value:
+        if x.rank < 2:  # the layer needs two dimensions
+            return self.softmax(x.with_rank(2), -1).reshape(x.shape)
         return self.layer("softmax", x, axes=axes(x, [dim]))
 
     def iota(self, length: Size) -> Value:

@@ -1,15 +1,17 @@
 """Turns a graph from `torch.compile` into a `Program` for one call's arguments."""
 
 import contextlib
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.source import LocalSource
 from torch._subclasses import FakeTensorMode
-from torch.fx import GraphModule, Interpreter, Node, traceback
+from torch.fx import Graph, GraphModule, Interpreter, Node, traceback
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
@@ -63,12 +65,18 @@ class DynamoGraph:
         autocast = torch.get_autocast_dtype(device.type)
         ambient = autocast if torch.is_autocast_enabled(device.type) else None
         try:
-            with fake_mode, enable_python_dispatcher(), traceback.preserve_node_meta():
+            with (
+                fake_mode,
+                enable_python_dispatcher(),
+                traceback.preserve_node_meta(),
+                symbols.unguarded_pooling(),
+            ):
                 traced = make_fx(run, pre_dispatch=True)(*fakes)
         except Exception as error:
             raise ExportError(f"the graph could not be traced: {first_line(error)}") from error
 
         graph = flatten(traced, device, ambient)
+        _add_enclosing_modules(graph)
         for index, node in enumerate(graphs.placeholders(graph)):
             node.meta["val"] = fakes[index]
             if index in frozen:
@@ -94,7 +102,7 @@ class DynamoGraph:
     def _fakes(
         self, fake_mode: FakeTensorMode, args: Sequence[Any], live: Sequence[int]
     ) -> tuple[list[Any], dict[sympy.Symbol, sympy.Basic]]:
-        """Example values that are symbolic where Dynamo's are, and Dynamo's name for each symbol."""
+        """Example values, symbolic where Dynamo's are, and Dynamo's name for each symbol."""
         shape_env = fake_mode.shape_env
         assert shape_env is not None
         fakes = list(args)
@@ -116,7 +124,8 @@ class DynamoGraph:
                 ]
                 fakes[index] = fake = fake_mode.from_tensor(
                     arg.detach(),
-                    source=LocalSource(f"input{index}"),
+                    # With a source, `item()` on a float64 scalar would look like a known size.
+                    source=LocalSource(f"input{index}") if arg.dim() else None,
                     symbolic_context=StatelessSymbolicContext(dynamic_sizes=kinds),
                 )
                 for theirs, size in zip(sizes, fake.shape, strict=False):
@@ -134,6 +143,27 @@ class DynamoGraph:
 
 # A bound that is further than this factor from the example says little about the sizes to come.
 _FAR = 1024
+
+
+def _add_enclosing_modules(graph: Graph) -> None:
+    """After a graph break Dynamo forgets the modules around a graph. The call stack has them."""
+    running: list[Any] = []
+    frame = inspect.currentframe()
+    while frame and not (running and isinstance(running[0], OptimizedModule)):
+        if frame.f_code is torch.nn.Module._call_impl.__code__:
+            running.insert(0, frame.f_locals["self"])
+        frame = frame.f_back
+    paths = {}
+    if running and isinstance(running[0], OptimizedModule):
+        running[0] = running[0]._orig_mod
+        paths = {module: path for path, module in running[0].named_modules()}
+    outer = [(paths.get(module, ""), type(module)) for module in running]
+    prefix = outer[-1][0] if outer else ""
+    for node in graph.nodes:
+        inner = [
+            (f"{prefix}.{path}".strip("."), kind) for path, kind in graphs.modules_around(node)
+        ]
+        node.meta["nn_module_stack"] = dict(enumerate([*outer, *inner]))
 
 
 def _is_weight(node: Node) -> bool:

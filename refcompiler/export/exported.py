@@ -1,20 +1,18 @@
 """Turns a module or an `ExportedProgram` into a `Program`."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from torch.export import ExportedProgram
-from torch.export.passes import move_to_device_pass
 from torch.fx import Graph, GraphModule
 from torch.utils import _pytree as pytree
 
 from refcompiler import graphs, symbols
 from refcompiler.errors import InputError, OptionError, warn
 from refcompiler.export import ranges, tracing
-from refcompiler.export.program import Program, fake_mode_of, flatten
+from refcompiler.export.program import Program, fake_mode_of, flatten, move
 from refcompiler.export.signature import CallStructure, Signature, Slot
 from refcompiler.inputs import Input
 from refcompiler.symbols import Range
@@ -25,8 +23,6 @@ def capture(model: Any, examples: tracing.Examples | None, device: torch.device 
     if isinstance(model, ExportedProgram):
         traced = [graphs.value(node) for node in graphs.placeholders(model.graph)]
         device = device or tracing.choose_device([], [*given, *traced])
-        if any(tensor.device != device for tensor in graphs.tensors_in(traced) if tensor.dim()):
-            model = move_to_device_pass(copy.deepcopy(model), device)
         return _from_unlifted(model.module(check_guards=False), examples, device)
     if not isinstance(model, nn.Module):
         raise OptionError(
@@ -34,15 +30,9 @@ def capture(model: Any, examples: tracing.Examples | None, device: torch.device 
             "compile a function with ir='torch_compile'"
         )
     if isinstance(model, GraphModule) and _is_unlifted(model):
-        # `ep.module()` is used as it is, unless it has to be traced again for other inputs.
         traced = graphs.value(graphs.placeholders(model.graph))
-        target = device or tracing.choose_device(tracing.weights_of(model), [*given, *traced])
-        try:
-            if all(tensor.device == target for tensor in graphs.tensors_in(traced)):
-                return _from_unlifted(model, examples, target)
-        except OptionError:
-            if examples is None:
-                raise
+        device = device or tracing.choose_device(tracing.weights_of(model), [*given, *traced])
+        return _from_unlifted(model, examples, device)
     if examples is None:
         raise OptionError("give example tensors or Inputs in inputs, arg_inputs or kwarg_inputs")
     device = device or tracing.choose_device(tracing.weights_of(model), given)
@@ -60,14 +50,18 @@ def _is_unlifted(module: GraphModule) -> bool:
         example, weight = graphs.value(node), graphs.constant_of(node)
         if node.op == "call_function" and node.users and example is None:
             return False
-        if weight is not None and example is not None:
-            if (weight.dtype, weight.device) != (example.dtype, example.device):
-                return False
+        both = weight is not None and example is not None
+        if both and any(getattr(weight, k) != getattr(example, k) for k in ("dtype", "device")):
+            return False
     return True
 
 
 def _from_unlifted(module: Any, examples: tracing.Examples | None, device: torch.device) -> Program:
-    graph = flatten(module, device)
+    traced = graphs.value([n for n in module.graph.nodes if n.op in ("placeholder", "get_attr")])
+    traced_on = tracing.choose_device([], traced) if graphs.tensors_in(traced) else device
+    graph = flatten(module, traced_on)
+    if traced_on != device:
+        move(graph, traced_on, device)
     fake_mode = fake_mode_of(graph)
     info = module.graph._codegen.pytree_info
     call = CallStructure(info.in_spec, info.orig_args)

@@ -7,10 +7,11 @@ import torch
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.fx.node import map_arg
+from torch.fx.node import map_aggregate, map_arg
 from torch.utils import _pytree as pytree
 
 from refcompiler import graphs
+from refcompiler.errors import OptionError
 from refcompiler.export.signature import CallStructure, Signature
 from refcompiler.graphs import aten
 
@@ -94,3 +95,28 @@ def flatten(
             node.meta[graphs.ATTRIBUTE] = tensor = tensor.detach()
             node.meta["val"] = fake_mode.from_tensor(tensor, static_shapes=True)
     return graph
+
+
+def move(graph: Graph, source: torch.device, target: torch.device) -> None:
+    """Make a graph that was traced on one device run on another."""
+    fake_mode = fake_mode_of(graph)
+
+    def moved(item: Any) -> Any:
+        if isinstance(item, FakeTensor) and item.device == source:
+            with fake_mode:
+                return torch.empty_strided(
+                    item.shape, item.stride(), dtype=item.dtype, device=target
+                )
+        if isinstance(item, torch.Tensor) and item.device == source:
+            return item.to(target)
+        is_source = isinstance(item, torch.device) and item.type == source.type
+        return target if is_source else item
+
+    for node in graph.nodes:
+        if isinstance(node.meta.get(graphs.ATTRIBUTE), GraphModule):
+            raise OptionError(
+                f"a program with control flow must be exported on {target}, not {source}"
+            )
+        node.args, node.kwargs = map_aggregate((node.args, node.kwargs), moved)
+        for key in node.meta.keys() & {"val", graphs.ATTRIBUTE}:
+            node.meta[key] = pytree.tree_map(moved, node.meta[key])

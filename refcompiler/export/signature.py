@@ -50,8 +50,8 @@ class Slot:
                 raise self.error(f"must be an int, not {type(given).__name__}")
             return [given]
         if type(given) is not type(self.fixed) or repr(given) != repr(self.fixed):
-            got = "a tensor" if isinstance(given, torch.Tensor) else repr(given)
-            raise self.error(f"is {got}, but was fixed at {self.fixed!r} by tracing")
+            shown = "a tensor" if isinstance(given, torch.Tensor) else repr(given)
+            raise self.error(f"is {shown}, but was fixed at {self.fixed!r} by tracing")
         return []
 
     def place(self, dim: int) -> str:

@@ -13,7 +13,7 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.value_ranges import ValueRanges
 
-from refcompiler import graphs
+from refcompiler import graphs, symbols
 from refcompiler.errors import ExportError, OptionError, first_line
 from refcompiler.export import ranges
 from refcompiler.export.signature import Slot
@@ -61,12 +61,12 @@ def export(module: nn.Module, examples: Examples, device: torch.device | None) -
     module = _naming_keywords(module, examples) if ranged else module
     failure = None
     for largest in (False, True) if raised else (False,):
-        shapes = ShapesCollection()
+        shapes: Any = ShapesCollection()
         args, kwargs = pytree.tree_unflatten(
             [_example(leaf, device, largest, shapes) for leaf in leaves], spec
         )
         try:
-            with torch.inference_mode(False), torch.no_grad():
+            with torch.inference_mode(False), torch.no_grad(), symbols.unguarded_pooling():
                 program = torch.export.export(
                     module, args, kwargs, dynamic_shapes=shapes if ranged else None, strict=False
                 )
@@ -107,7 +107,9 @@ def _cause(error: Exception) -> str:
 
 
 def _traced_shape(spec: Input, largest: bool) -> tuple[int, ...]:
-    bounds = zip(spec.min_shape, spec.max_shape if largest else spec.opt_shape, spec.max_shape)
+    bounds = zip(
+        spec.min_shape, spec.max_shape if largest else spec.opt_shape, spec.max_shape, strict=True
+    )
     return tuple(size if low == high else max(size, 2) for low, size, high in bounds)
 
 

@@ -37,9 +37,8 @@ def _folded_weights(conv: Node, norm: Node) -> list[torch.Tensor] | None:
         return None
     if convolution["transposed"] and convolution["groups"] > 1:
         return None
-    weight, bias, mean, variance, gain, shift = (
-        None if node is None else node.meta[graphs.ATTRIBUTE].float() for node in nodes
-    )
+    values: list[Any] = [node and node.meta[graphs.ATTRIBUTE].float() for node in nodes]
+    weight, bias, mean, variance, gain, shift = values
     dtype = graphs.value(conv).dtype
     if dtype == torch.float64:
         return None
@@ -51,7 +50,7 @@ def _folded_weights(conv: Node, norm: Node) -> list[torch.Tensor] | None:
         statistics["eps"],
         gain,
         shift,
-        convolution["transposed"],  # type: ignore[arg-type]
+        convolution["transposed"],
     )
     tensors = [tensor.detach().to(dtype) for tensor in folded]
     # A tiny variance can push a weight out of float16's range though every output is within it.

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 from torch.fx import Graph, Node
+from torch.fx.node import map_arg
 
 from refcompiler import graphs, support, symbols
 from refcompiler.errors import first_line
@@ -77,7 +78,7 @@ class Decomposer:
         if symbols.depends_on_data(graphs.value([node, *node.all_input_nodes])):
             return support.DATA_DEPENDENT
         used = graphs.used_results(node)
-        key = (subgraphs.signature(node), used and frozenset(used))
+        key = (subgraphs.signature(node), frozenset(used or ()))
         if key not in self.expansions:
             self.expansions[key] = None  # ends the recursion if a decomposition leads back here
             self.expansions[key] = self._expand(node, used)
@@ -94,7 +95,7 @@ class Decomposer:
             return [part if index in used else None for index, part in enumerate(result)]
 
         try:
-            parts = self.tracer.trace(
+            parts = _as_convolution(node) or self.tracer.trace(
                 subgraphs.call(node, decomposed), node.all_input_nodes, pure=True
             )
         except subgraphs.NarrowsShapes as condition:
@@ -124,3 +125,19 @@ class Decomposer:
             before = [before[index] for index in sorted(used)]
         dtypes = [[t.dtype for t in graphs.tensors_in(values)] for values in (before, after)]
         return dtypes[0] == dtypes[1]
+
+
+def _as_convolution(node: Node) -> Graph | None:
+    """`conv2d` as `convolution`. Tracing it would record cuDNN's choice of kernel as a guard."""
+    if node.target not in subgraphs.CONVOLUTIONS:
+        return None
+    x, weight, bias, stride, padding, dilation, groups = graphs.arguments(node).values()
+    if graphs.value(x).dim() != graphs.value(weight).dim():
+        return None  # unbatched
+    graph = Graph()
+    inputs = {source: graphs.add_placeholder(graph, source) for source in node.all_input_nodes}
+    args = (x, weight, bias, stride, padding, dilation, False, [0] * len(stride), groups)
+    convolution = graph.call_function(aten.convolution.default, map_arg(args, inputs.__getitem__))
+    convolution.meta["val"] = graphs.value(node)
+    graph.output(convolution)
+    return graph

@@ -38,12 +38,12 @@ def split(pure: Pure, tracer: SubgraphTracer) -> tuple[Graph, Graph]:
 
     def view(node: Node) -> Node:
         if node in copies:
-            return copies[node]  # type: ignore[no-any-return]
+            return copies[node]
         parent = tracer.viewed(node)
         if parent is None:
             return result(node)
         copies[node] = tail.node_copy(node, lambda n: view(n) if n is parent else result(n))
-        return copies[node]  # type: ignore[no-any-return]
+        return copies[node]
 
     for target, version in pure.updates.items():
         tail.call_function(aten.copy_.default, (copies[target], result(version)))

@@ -3,11 +3,15 @@
 No segment then has to return a size, and an engine can derive the ones it needs.
 """
 
+import operator
+
 import sympy
 import torch
 from torch.fx import Graph, Node, Proxy
 from torch.fx.proxy import GraphAppendingTracer
-from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.interp import operator
+
+import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from refcompiler import graphs, symbols
@@ -32,7 +36,7 @@ def hoist(graph: Graph) -> None:
             replacement = computed[size]
             if isinstance(replacement, Node):
                 replacement.meta["val"] = graphs.value(node)
-            node.replace_all_uses_with(replacement)  # type: ignore[arg-type]
+            node.replace_all_uses_with(replacement)
     for node in stale:
         if not node.users:
             graph.erase_node(node)
@@ -55,7 +59,8 @@ def _read_symbols(graph: Graph) -> dict[sympy.Symbol, Node]:
                     graph.call_function(aten.sym_size.int, (source, dim)) if is_tensor else source
                 )
                 if (factor, offset) != (1, 0):
-                    node = ((Proxy(node, GraphAppendingTracer(graph)) - offset) // factor).node
+                    node = graph.call_function(operator.sub, (node, offset))
+                    node = graph.call_function(operator.floordiv, (node, factor))
                     size = (size - offset) // factor
                 node.meta.update({"val": size, graphs.SYMBOL: symbol})
                 found[symbol] = node

@@ -21,8 +21,10 @@ _DROPOUTS = {
     for kind in ("", "feature_", "alpha_", "feature_alpha_")
 }
 
+CONVOLUTIONS = {getattr(graphs.aten, f"conv{count}d").default for count in (1, 2, 3)}
 
-class NarrowsShapes(Exception):  # noqa: N818
+
+class NarrowsShapes(Exception):
     """The traced function holds for only some of the sizes that the graph accepts."""
 
 
@@ -45,6 +47,7 @@ class SubgraphTracer:
                 stack.enter_context(
                     mock.patch.object(self.fake_mode.shape_env, "_check_frozen", refuse)
                 )
+            stack.enter_context(symbols.unguarded_pooling())
             stack.enter_context(self.fake_mode)
             stack.enter_context(enable_python_dispatcher())
             yield
@@ -85,7 +88,7 @@ class SubgraphTracer:
         if op in _DROPOUTS:  # on example values these always copy
             given = graphs.arguments(node)
             return None if given["train"] and given["p"] else given["input"]
-        if not is_composite(op):
+        if op in CONVOLUTIONS or not is_composite(op):
             return node.all_input_nodes[0] if op.is_view else None
         # Whether `reshape`, `to` or `dropout` copies depends on its arguments.
         key = signature(node)
@@ -116,7 +119,7 @@ class SubgraphTracer:
             results = graphs.tensors_in(call(node)(*values))
         for index, given in enumerate(values):
             if isinstance(given, torch.Tensor) and any(
-                torch._C._is_alias_of(given, result) for result in results
+                graphs.is_alias(given, result) for result in results
             ):
                 return index
         return None

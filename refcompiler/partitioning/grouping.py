@@ -16,7 +16,8 @@ def dependencies(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
     members = set(nodes)
     found = {node: [n for n in node.all_input_nodes if n in members] for node in nodes}
     # Without example values nothing says what a write changes, so no node may pass one.
-    barrier, since = None, []
+    barrier: Node | None = None
+    since: list[Node] = []
     for node in nodes:
         found[node] += [barrier] if barrier else []
         if "val" not in node.meta and graphs.may_write(node):
@@ -66,7 +67,7 @@ def largest_groups(waits: Dependencies, accelerated: Container[Node]) -> list[li
     """Groups of accelerated nodes, each in turn the largest that closes no cycle.
 
     A node can join any run between the earliest that its operands allow and the latest that its
-    readers allow. The run with the most candidates takes them all; that splits the rest in two.
+    readers allow. The run with the most candidates takes all it can; that splits the rest in two.
     """
     groups = []
     pending = [list(waits)]
@@ -86,14 +87,12 @@ def largest_groups(waits: Dependencies, accelerated: Container[Node]) -> list[li
         last = max(earliest[node] for node in candidates)
         changes = [0] * (last + 2)
         for node in candidates:
-            if graphs.is_getitem(node):
-                remaining[node] = remaining[node.all_input_nodes[0]]  # stays with its op
-            else:
+            if not graphs.is_getitem(node):
                 changes[earliest[node]] += 1
                 changes[last - remaining[node] + 1] -= 1
         sizes = list(itertools.accumulate(changes))
         best = max(range(last + 1), key=lambda run: (sizes[run], -abs(2 * run - last)))
-        groups.append([n for n in candidates if earliest[n] <= best <= last - remaining[n]])
+        groups.append(_latest_group(after, {n for n in candidates if earliest[n] <= best}))
         members.difference_update(groups[-1])
         later = set(groups[-1])
         for node in nodes:
@@ -102,6 +101,21 @@ def largest_groups(waits: Dependencies, accelerated: Container[Node]) -> list[li
         pending.append([n for n in nodes if n in members and n not in later])
         pending.append([n for n in nodes if n in members and n in later])
     return groups
+
+
+def _latest_group(readers: Dependencies, eligible: Container[Node]) -> list[Node]:
+    """Every eligible node that does not reach a later member by way of an outsider."""
+    group: set[Node] = set()
+    blocked: set[Node] = set()
+    for node in reversed(list(readers)):
+        if not blocked.isdisjoint(readers[node]):
+            blocked.add(node)
+        elif node in eligible:
+            group.add(node)
+        elif not group.isdisjoint(readers[node]):
+            blocked.add(node)
+    # A getitem stays with its op.
+    return [n for n in readers if n in group and (not graphs.is_getitem(n) or n.args[0] in group)]
 
 
 def _depths(

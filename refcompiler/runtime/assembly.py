@@ -45,8 +45,9 @@ def build_segments(
                 partitioner.fallback(node, "its segment failed to build") for node in nodes
             ]
             call.target = name.replace(partitioner.ACCELERATED, partitioner.IN_PYTORCH)
-            delattr(body, name)
-            setattr(body, call.target, child)
+            body._modules = {
+                call.target if key == name else key: part for key, part in body._modules.items()
+            }
     body.recompile()
     return SupportSummary(segments, fallbacks)
 

@@ -120,7 +120,7 @@ def _leave_capture_mode() -> None:
         graph.capture_end()
 
 
-def shape_key(args: Sequence[Any]) -> Hashable:
+def shape_key(args: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(
         [
             (x.shape, x.dtype, x.device) if isinstance(x, torch.Tensor) else (type(x), x)

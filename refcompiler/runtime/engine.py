@@ -34,6 +34,7 @@ class Engine:
     def __init__(self, translation: Translation, plan: Any, device: torch.device) -> None:
         self._library = library = translation.net.library
         self._inputs, self._outputs = translation.inputs, translation.outputs
+        self._names = [b.name for b in self._inputs] + [b.name for b in self._outputs]
         self._is_dynamic, self._device = translation.is_dynamic, device
         self._turns = streams.Turns()
         self._engine = library.checked(
@@ -102,7 +103,7 @@ class Engine:
             checked(handle.set_input_shape(binding.name, shape), f"take the shape {tuple(shape)}")
         try:
             context.output_shapes = [tuple(handle.get_tensor_shape(b.name)) for b in self._outputs]
-        except ValueError:
+        except (RuntimeError, ValueError):
             raise self._library.failure("infer the output shapes") from None
         known = all(size >= 0 for shape in context.output_shapes for size in shape)
         checked(known, "infer the output shapes")
@@ -117,8 +118,8 @@ class Engine:
         # TensorRT wants an address even for an empty tensor.
         nothing = self._nothing.data_ptr()
         handle.set_device_memory(scratch.data_ptr() or nothing, scratch.numel())
-        for binding, tensor in zip([*self._inputs, *self._outputs], tensors, strict=True):
-            bound = handle.set_tensor_address(binding.name, tensor.data_ptr() or nothing)
+        for name, tensor in zip(self._names, tensors, strict=True):
+            bound = handle.set_tensor_address(name, tensor.data_ptr() or nothing)
             self._library.checked(bound, "bind a tensor")
 
     def _enqueue(self, context: _Context, stream: torch.cuda.Stream) -> None:

@@ -61,7 +61,7 @@ class CompiledModule(nn.Module):
     @property
     def graph(self) -> Graph:
         """The graph that calls the segments."""
-        return self._body.__self__.graph  # type: ignore[attr-defined,no-any-return]
+        return self._body.__self__.graph  # type: ignore[attr-defined]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         assert self._call is not None
@@ -104,7 +104,7 @@ class CompiledModule(nn.Module):
                 results = self._run_body(*inputs, *self._state)
             else:
                 results = self._replayer(*inputs, *self._state, key=key)
-            return self._epilogue(*inputs, *self._state, *results)  # type: ignore[no-any-return]
+            return self._epilogue(*inputs, *self._state, *results)
         finally:
             torch._C._set_grad_enabled(recording)
 
@@ -129,7 +129,7 @@ class CompiledModule(nn.Module):
 
 
 def _overlap(first: torch.Tensor, second: Any) -> bool:
-    if not isinstance(second, torch.Tensor) or not torch._C._is_alias_of(first, second):
+    if not isinstance(second, torch.Tensor) or not graphs.is_alias(first, second):
         return False
     spans = [
         (

@@ -45,4 +45,4 @@ class Segment(nn.Module):
         )
 
     def extra_repr(self) -> str:
-        return f"executor={self.runner.executor}, inputs={len(self._inputs)}, outputs={len(self._outputs)}"
+        return f"executor={self.runner.executor}"

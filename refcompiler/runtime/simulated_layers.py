@@ -111,7 +111,7 @@ def elementwise(layer: Any) -> Compute:
 @_layer("UNARY", "IUnaryLayer")
 def unary(layer: Any) -> Compute:
     name = layer.op.name.lower()
-    return getattr(torch, {"recip": "reciprocal", "not": "logical_not"}.get(name, name))  # type: ignore[no-any-return]
+    return getattr(torch, {"recip": "reciprocal", "not": "logical_not"}.get(name, name))
 
 
 _ACTIVATIONS: dict[str, Compute] = {

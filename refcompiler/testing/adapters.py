@@ -58,9 +58,8 @@ class Adapter:
     dynamic_shapes = True
     reports_segments = False
     options: Collection[str] = ()  # those of a case's options that it honours
-    registered_names: Sequence[
-        str
-    ] = ()  # for `torch.compile(backend=...)`, the first without import
+    registered_name: str | None = None  # for `torch.compile(backend=...)`
+    distribution: str | None = None  # once this is installed, the name works with no import
     # Declaring these widens the oracle's bounds on graphs that have a product or convolution.
     tf32 = False
     half_accumulation = False
@@ -93,7 +92,7 @@ class DynamoBackend(Adapter):
         self.name, self._backend = name, backend
 
     def compile(self, request: Request) -> Compiled:
-        graphs = []
+        graphs: list[None] = []
 
         def counting(gm: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
             graphs.append(None)

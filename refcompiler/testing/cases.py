@@ -22,7 +22,7 @@ class Dynamic(NamedTuple):
 
 
 class Guarded(Dynamic):
-    """One on which the model's ops put conditions, so that Dynamo refuses to be told its range."""
+    """One on which ops put conditions: Dynamo refuses to be told its range, and may recompile."""
 
 
 @dataclasses.dataclass(frozen=True, init=False)

@@ -14,7 +14,7 @@ from refcompiler.testing.outcomes import Wrong
 
 
 class Contract(unittest.TestCase):
-    """Each test method is a case with the id `<area>/<name>`, isolated and reported like any other."""
+    """Each test method is the case `<area>/<name>`, isolated and reported like any other."""
 
     failureException = Wrong
     area: str
@@ -36,10 +36,10 @@ class Contract(unittest.TestCase):
 
     def assert_agrees(self, compiled: Callable[..., Any], module: nn.Module, *args: Any) -> None:
         """One call must give what `module`, as it is now, gives in eager."""
-        before, call = copy.deepcopy((module, (args, {})))  # the call may change both
+        before, given = copy.deepcopy((module, args))  # the call may change both
         oracle = Oracle(
             lambda: copy.deepcopy(before),
-            lambda: [copy.deepcopy(call)],
+            lambda: [(copy.deepcopy(given), {})],
             options={},
             tf32=self.adapter.tf32,
             half_accumulation=self.adapter.half_accumulation,

@@ -1,4 +1,4 @@
-"""Decides whether a backend's results agree with eager PyTorch. docs/conformance.md has the rules."""
+"""Decides whether results agree with eager PyTorch. docs/conformance.md has the rules."""
 
 import contextlib
 import dataclasses
@@ -54,7 +54,7 @@ def record(
     sharing = frozenset(
         (first, second)
         for first, second in itertools.combinations(tensors, 2)
-        if tensors[first].numel() and torch._C._is_alias_of(tensors[first], tensors[second])
+        if tensors[first].numel() and is_alias(tensors[first], tensors[second])
     )
     copies = {name: x.detach().clone() for name, x in tensors.items()}
     return Record({**values, **copies}, repr(pytree.tree_structure(outputs)), sharing), outputs
@@ -169,6 +169,10 @@ class Oracle:
         if sample == len(self._noisy):
             self._noisy.append(self._run(Float64(self.precision, sample), widened=True))
         return self._noisy[sample]
+
+
+def is_alias(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
 
 
 @contextlib.contextmanager

@@ -36,7 +36,7 @@ class RefCompiler(Adapter):
         "use_python_runtime",
         "use_explicit_typing",
     )
-    registered_names = ("refcompiler",)
+    registered_name = distribution = "refcompiler"
     tf32 = True
     half_accumulation = True
 

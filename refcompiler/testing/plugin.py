@@ -25,7 +25,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--backend",
         default="refcompiler",
         metavar="NAME",
-        help="an adapter, a registered torch.compile backend or module:attribute (default: refcompiler)",
+        help="an adapter, a torch.compile backend or module:attribute (default: refcompiler)",
     )
     add("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
     add("--tier", choices=TIERS, default="standard", help="how many cases (default: standard)")
@@ -114,7 +114,7 @@ class CaseItem(pytest.Item):
 
     def _command(self) -> str:
         target = target_of(self.config)
-        node = self.config.cwd_relative_nodeid(self.nodeid)
+        node = f"{os.path.relpath(self.path)}::{self.name}"
         return shlex.join(
             ["pytest", node, "--backend", target.backend, "--device", str(target.device)]
         )
@@ -132,7 +132,7 @@ class _Run:
         shared = getattr(config, "workerinput", None)
         threads = shared and max((os.cpu_count() or 1) // shared["workercount"], 1)
         self.worker = Worker(self._target.backend, str(self._target.device), threads)
-        self._report = None
+        self._report: Report | None = None
         if shared is None:
             self._start_report()
 

@@ -18,7 +18,7 @@ from refcompiler.testing.adapters import (
     Placement,
     Request,
 )
-from refcompiler.testing.cases import Case, Dynamic, Net, Random
+from refcompiler.testing.cases import Case, Dynamic, Guarded, Net, Random
 from refcompiler.testing.oracle import Oracle, record
 from refcompiler.testing.outcomes import FellBack, Outcome, Refused, Result, Wrong
 
@@ -145,7 +145,8 @@ def _check_placement(case: Case, door: str, placement: Placement) -> None:
     ranges = [size for leaf in case.leaves if isinstance(leaf, Random) for size in leaf.shape]
     has_one = any(isinstance(size, Dynamic) and size.min < 2 for size in ranges)
     allowed = 2 if has_one and door != EXPORT else 1
-    if case.is_dynamic and not case.breaks_graph and (placement.graphs or 0) > allowed:
+    guarded = door != EXPORT and any(isinstance(size, Guarded) for size in ranges)
+    if case.is_dynamic and not guarded and (placement.graphs or 0) > allowed:
         raise Wrong(f"it compiled {placement.graphs} times for one range of shapes")
     if placement.graphs == 0 and not case.may_fall_back:
         raise FellBack("the backend was never called")
@@ -170,7 +171,7 @@ def _check_placement(case: Case, door: str, placement: Placement) -> None:
     for name in case.accelerated:
         if not among(inside, name):
             raise Wrong(f"no segment holds {name}; they hold {sorted(inside)}")
-    copies = placement.graphs or 1 if case.is_dynamic and not case.breaks_graph else 1
+    copies = (placement.graphs or 1) if case.is_dynamic else 1
     if case.segments is not None and len(placement.segments) != case.segments * copies:
         found = [sorted(segment) for segment in placement.segments]
         raise Wrong(f"expected {case.segments * copies} segments, but found {len(found)}: {found}")

@@ -1,4 +1,4 @@
-"""The process that runs cases. It reads jobs on standard input and answers each with a line of JSON."""
+"""The process that runs cases. Jobs and answers are lines of JSON."""
 
 import contextlib
 import faulthandler

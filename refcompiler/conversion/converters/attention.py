@@ -62,7 +62,7 @@ def _causal_bias(net: Network, rows: Size, columns: Size, dtype: torch.dtype) ->
     if key not in net.memo:
         hidden = net.iota(columns) > net.iota(rows).reshape([rows, 1])
         net.memo[key] = net.where(hidden, net.constant(-math.inf, dtype), 0)
-    return net.memo[key]  # type: ignore[no-any-return]
+    return net.memo[key]
 
 
 def _bias(net: Network, mask: Value, dtype: torch.dtype) -> tuple[Value | None, Value | None]:

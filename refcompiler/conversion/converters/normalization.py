@@ -11,7 +11,7 @@ from refcompiler.registry import FLOATS, converter
 
 @converter(aten._softmax.default, dtypes=FLOATS)
 def softmax(net: Network, x: Value, dim: int, half_to_float: bool) -> Value:
-    return net.softmax(x.to(net.dtype).with_rank(max(x.rank, 1)), dim).reshape(net.shape)
+    return net.softmax(x.to(net.dtype), dim)
 
 
 def _fixed_width(x: torch.Tensor, normalized_shape: list[Any], *_: Any) -> str | None:

@@ -1,0 +1,65 @@
+import pytest
+
+from refcompiler import RefCompilerError
+from refcompiler.testing import expectations
+from refcompiler.testing.outcomes import Outcome
+
+FACTS = {"device": "cpu", "executor": "simulator", "version": "1.4.0", "torch": "2.13.0+cpu"}
+TEXT = """\
+# Known outcomes
+
+a/one   wrong  rounds café prices: see #12
+a/two   fallback [device=cuda] only there
+a/three error [executor=simulator, version<1.5, torch>=2.13] here
+a/three passed  elsewhere
+"""
+
+
+def read(tmp_path, content):
+    path = tmp_path / "known.txt"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return expectations.read(path, FACTS)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        TEXT,
+        TEXT.encode("utf-8-sig"),
+        TEXT.encode("utf-16"),
+        TEXT.replace("\n", "\r\n"),
+        TEXT.replace("   ", "\t"),
+    ],
+)
+def test_the_lines_that_apply(tmp_path, content):
+    assert read(tmp_path, content) == {
+        "a/one": expectations.Expectation(Outcome.WRONG, "rounds café prices: see #12"),
+        "a/three": expectations.Expectation(Outcome.ERROR, "here"),
+    }
+
+
+@pytest.mark.parametrize(
+    ("line", "problem"),
+    [
+        ("a/four", "expected a case id, an outcome and a reason"),
+        ("a/four broken why", "'broken' is not one of passed, fallback"),
+        ("a/four wrong", "a/four has no reason"),
+        ("a/four wrong [gpu] why", "'gpu' is not like device=cuda"),
+        ("a/four wrong [device=cpu why", "qualifiers go in one pair"),
+        ("a/four wrong [version<new] why", "cannot apply"),
+        ("a/one error again", "line 3 gives a/one another outcome"),
+    ],
+)
+def test_a_malformed_line_gets_its_number(tmp_path, line, problem):
+    with pytest.raises(RefCompilerError, match=f"known.txt, line 7: {problem}"):
+        read(tmp_path, TEXT + line)
+
+
+def test_any_change_but_a_skip_is_a_surprise(tmp_path):
+    def tolerated(known, case_id):
+        return {each.value for each in Outcome if not expectations.surprise(each, known, case_id)}
+
+    known = read(tmp_path, TEXT)
+    assert tolerated(known, "a/one") == {"wrong", "skipped"}
+    assert tolerated(known, "a/unlisted") == {"passed", "skipped"}
+    assert tolerated(None, "a/one") == {"passed", "skipped", "fallback", "unsupported"}

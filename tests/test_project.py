@@ -1,0 +1,57 @@
+"""The layering of the code, and the examples."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from importlinter.cli import lint_imports
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_stages_import_only_stages_before_them():
+    assert lint_imports(str(ROOT / "pyproject.toml"), no_cache=True) == 0
+
+
+def test_the_suites_import_only_the_harness():
+    imported = set()
+    for path in [*ROOT.glob("conformance/*.py"), *ROOT.glob("bench/test_*.py")]:
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import):
+                imported.update(alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                imported.add(node.module)
+    ours = {name for name in imported if name.startswith(("refcompiler", "tensorrt"))}
+    assert "refcompiler.testing.cases" in ours
+    assert {name for name in ours if not name.startswith("refcompiler.testing")} == set()
+
+
+def test_another_backend_is_validated_without_tensorrt(tmp_path):
+    (tmp_path / "tensorrt_rtx.py").write_text("raise ImportError('not installed')")
+
+    def run(backend):
+        case = ROOT / "conformance" / "test_operators.py::operators/add/float32"
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            str(case),
+            "--backend",
+            backend,
+            "--device",
+            "cpu",
+        ]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+
+    assert "1 passed" in run("aot_eager").stdout
+    assert "pip install 'tensorrt-rtx" in run("refcompiler").stderr
+
+
+@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+def test_example(example):
+    """Each example checks its own results."""
+    run = subprocess.run([sys.executable, example], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert "TensorRT segment" in run.stdout
