@@ -1,5 +1,7 @@
 """Folds an inference batch norm into the weights of the convolution before it."""
 
+from typing import Any
+
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.fx import Graph, Node
