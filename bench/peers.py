@@ -21,7 +21,7 @@ CALLS = 200
 def resnet50():
     import torchvision
 
-    return torchvision.models.resnet50(), torch.randn(1, 3, 224, 224).half()
+    return torchvision.models.resnet50(), torch.randn(1, 3, 224, 224)
 
 
 def bert_base():
@@ -61,6 +61,14 @@ def refcompiler_through_torch_compile(model, x):
     return refcompiler(model, x, "torch_compile")
 
 
+def refcompiler_autocast(model, x):
+    import refcompiler
+
+    compiled = refcompiler.compile(model, inputs=[x], enable_autocast=True)
+    print(next(line for line in refcompiler.explain(compiled).splitlines() if "Autocast" in line))
+    return compiled
+
+
 MODELS = (resnet50, bert_base)
 CONTESTANTS = (
     eager,
@@ -69,6 +77,7 @@ CONTESTANTS = (
     torch_tensorrt_with_cuda_graphs,
     refcompiler,
     refcompiler_through_torch_compile,
+    refcompiler_autocast,
 )
 
 
@@ -78,7 +87,11 @@ def measure(build, contestant, compiled, turn, rows):
     torch.manual_seed(0)
     try:
         model, x = build()
-        model, x = model.eval().half().cuda(), x.cuda()
+        dtype = torch.float32 if contestant is refcompiler_autocast else torch.float16
+        model, x = (
+            model.eval().to("cuda", dtype),
+            x.to("cuda", dtype if x.is_floating_point() else None),
+        )
         expected = model(x)[0].float()
         started = time.perf_counter()
         function = contestant(model, x)
@@ -115,7 +128,9 @@ def main():
             process.start()
         for process in processes:
             process.join()
-        print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, float16, batch 1")
+        print(
+            f"{torch.cuda.get_device_name()}, torch {torch.__version__}, batch 1, float16 or autocast to it"
+        )
         print(f"Median of {CALLS} synchronised calls; error is relative to eager's output")
         for build, contestant in jobs:
             row = shared[2].get((build.__name__, contestant.__name__), "crashed")

@@ -1,8 +1,9 @@
 """A compact PyTorch-to-TensorRT compiler. `refcompiler.testing` holds the suite's harness."""
 
+from refcompiler import autocast, dynamo, partitioning
 from refcompiler import backend as _backend
-from refcompiler import dynamo, partitioning
 from refcompiler.api import compile, trace
+from refcompiler.comparison import compare_layers
 from refcompiler.errors import RefCompilerError, RefCompilerWarning
 from refcompiler.explanation import explain
 from refcompiler.inputs import Input
@@ -13,6 +14,8 @@ __all__ = [
     "Input",
     "RefCompilerError",
     "RefCompilerWarning",
+    "autocast",
+    "compare_layers",
     "compile",
     "dynamo",
     "explain",

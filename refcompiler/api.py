@@ -1,15 +1,16 @@
 """The functions that users call."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import nn
 from torch.export import ExportedProgram
 
-from refcompiler import backend, pipeline, support
+from refcompiler import backend, budget, pipeline
+from refcompiler.autocast import batches
 from refcompiler.errors import OptionError
 from refcompiler.export import exported, tracing
-from refcompiler.settings import Settings
+from refcompiler.settings import Settings, calibration_loader
 
 _EXPORT_IRS = ("default", "dynamo")
 
@@ -38,15 +39,17 @@ def compile(
         raise OptionError(f"ir must be 'default', 'dynamo' or 'torch_compile', not {ir!r}")
     settings = Settings.from_options(options)
     examples = tracing.gather_examples(inputs, arg_inputs, kwarg_inputs)
+    loader = calibration_loader(options)
     if ir in _EXPORT_IRS:
         program = exported.capture(module, examples, settings.device)
-        support.warn_of_absent_modules(program.graph, settings)
-        return pipeline.compile_program(program, settings)
+        if settings.autocast_tolerance and isinstance(loader, Iterator):
+            loader = list(loader)  # the search reads it several times
+        return budget.compile_program(program, settings, batches.source(loader, program))
     if isinstance(module, ExportedProgram):
         module = module.module(check_guards=False)
     if not callable(module):
         raise OptionError(f"expected a module or a function, not {type(module).__name__}")
-    return backend.compile_lazily(module, settings)
+    return backend.compile_lazily(module, settings, loader)
 
 
 def trace(

@@ -6,8 +6,9 @@ import dataclasses
 import functools
 import importlib.metadata
 import importlib.util
+import sys
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from refcompiler.dispatcher import Dispatcher
 from refcompiler.errors import warn
 from refcompiler.export.dynamo_graph import DynamoGraph
 from refcompiler.runtime.module import CompiledModule
-from refcompiler.settings import Settings
+from refcompiler.settings import LOADER, Settings, calibration_loader
 
 # An ordered set that keeps no stale engine alive.
 Observed = weakref.WeakKeyDictionary[CompiledModule, None]
@@ -34,7 +35,15 @@ def backend(
     """What `torch.compile(backend="refcompiler")` calls for each graph."""
     if mode is not None:
         warn(f"torch.compile's mode={mode!r} configures Inductor; it has no effect on refcompiler")
-    dispatcher = Dispatcher(DynamoGraph(gm), Settings.from_options(options or {}))
+    options = options or {}
+    loader = calibration_loader(options)
+    if loader is not None and not isinstance(loader, _Batches):
+        loader = _Batches(loader)
+        # Dynamo compares one compilation's options with the next's, which lists of tensors break.
+        wrapper = sys._getframe(1).f_locals.get("self")
+        if isinstance(wrapper, torch._TorchCompileWrapper):
+            wrapper.kwargs["options"] = {**options, LOADER: loader}
+    dispatcher = Dispatcher(DynamoGraph(gm), Settings.from_options(options), loader)
 
     def run(*args: Any) -> Any:
         selected = dispatcher.select(args)
@@ -62,9 +71,11 @@ def register() -> None:
                 torch._dynamo.register_backend(backend, name)
 
 
-def compile_lazily(model: Any, settings: Settings) -> Any:
+def compile_lazily(model: Any, settings: Settings, loader: Iterable[Any] | None) -> Any:
     """`torch.compile`, noting which graphs run so that `explain` can report on them."""
     options = {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)}
+    if loader is not None and settings.enable_autocast:
+        options[LOADER] = _Batches(loader)
     compiled: Any = torch.compile(model, backend=backend, options=options)
     is_module = isinstance(compiled, torch.nn.Module)
     inner = compiled.forward if is_module else compiled
@@ -83,6 +94,19 @@ def compile_lazily(model: Any, settings: Settings) -> Any:
         return forward
     compiled.forward = forward
     return compiled
+
+
+class _Batches:
+    """A loader that each graph can read anew, and that Dynamo can compare without its tensors."""
+
+    def __init__(self, loader: Iterable[Any]) -> None:
+        self._loader = list(loader) if isinstance(loader, Iterator) else loader
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._loader)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Batches) and other._loader is self._loader
 
 
 def graphs_run_by(compiled: Any) -> list[CompiledModule] | None:

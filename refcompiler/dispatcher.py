@@ -9,13 +9,15 @@ import contextlib
 import dataclasses
 import threading
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from refcompiler import lowering, pipeline
+from refcompiler import budget, lowering, rehearsal
+from refcompiler.autocast.calibration import Data
 from refcompiler.errors import ExportError, InputError, OptionError, warn
+from refcompiler.export import call_site
 from refcompiler.export.dynamo_graph import POSITION, DynamoGraph
 from refcompiler.export.program import Program
 from refcompiler.export.tracing import choose_device
@@ -43,8 +45,10 @@ class _Entry:
 
 
 class Dispatcher:
-    def __init__(self, graph: DynamoGraph, settings: Settings) -> None:
-        self._graph, self._settings = graph, settings
+    def __init__(
+        self, graph: DynamoGraph, settings: Settings, loader: Iterable[Any] | None
+    ) -> None:
+        self._graph, self._settings, self._loader = graph, settings, loader
         self._lock = threading.RLock()
         self._strikes: collections.Counter[int] = collections.Counter()
         self._untraceable = False
@@ -52,6 +56,9 @@ class Dispatcher:
 
     def select(self, args: Sequence[Any]) -> Selection | None:
         """The module, its checked inputs and their key; None if PyTorch must run this call."""
+        if (listen := rehearsal.listener.get()) is not None:
+            listen(self, args)
+            return None
         with self._lock:
             if self._untraceable:
                 return None
@@ -74,9 +81,43 @@ class Dispatcher:
                 self._thaw(shared)
             else:
                 program.signature.check(inputs)
-                entry.modules.appendleft(pipeline.compile_program(program, self._settings))
+                data = self._calibration_data(program, args)
+                entry.modules.appendleft(budget.compile_program(program, self._settings, data))
                 entry.calls -= 1
             return self.select(args)
+
+    def snapshot(self, args: Sequence[Any]) -> list[Any]:
+        """A call's arguments, with copies of the tensors that are not frozen."""
+        live = set(self._live)
+        return [
+            x.detach().clone() if i in live and torch.is_tensor(x) else x
+            for i, x in enumerate(args)
+        ]
+
+    def _calibration_data(self, program: Program, args: Sequence[Any]) -> Data:
+        site, examples = call_site.current(), program.examples
+        assert examples is not None
+        if self._loader is None or site.compiled is None:
+            return lambda: [examples]
+        rehearse = rehearsal.Rehearsal(site, self._loader, program.device)
+
+        def data() -> Iterator[Sequence[Any]]:
+            reached = False
+            for heard in rehearse.arguments_of(self):
+                if all(heard[index] is args[index] for index in self._weights):
+                    with contextlib.suppress(InputError):
+                        inputs = [heard[index] for index in self._live]
+                        program.signature.check(inputs)
+                        reached = True
+                        yield inputs
+            if not reached:
+                warn(
+                    "no calibration batch reaches one of the model's graphs at its present shapes, "
+                    "so it is calibrated on the tensors of this call"
+                )
+                yield examples
+
+        return data
 
     def _capture(self, args: Sequence[Any]) -> Program | None:
         device, settings = choose_device([], args), self._settings

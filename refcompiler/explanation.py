@@ -8,7 +8,7 @@ from refcompiler.runtime.module import CompiledModule
 
 
 def explain(compiled: Any) -> str:
-    """A report of a compiled module's executor, segments and fallbacks, each with its reason."""
+    """A compiled module's executor, segments, fallbacks and precisions, with the reasons."""
     graphs = graphs_run_by(compiled)
     if graphs is None:
         raise OptionError(
@@ -27,4 +27,9 @@ def explain(compiled: Any) -> str:
 
 def _report(module: CompiledModule) -> str:
     dry = " (dry run: the segments are a plan)" if module.settings.dryrun else ""
-    return f"Executor: {module.executor}, on {module.device}{dry}\n{module.summary}"
+    parts = (
+        f"Executor: {module.executor}, on {module.device}{dry}",
+        module.summary,
+        module.precisions,
+    )
+    return "\n".join(str(part) for part in parts if part)

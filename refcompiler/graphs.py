@@ -26,10 +26,15 @@ GLUE = "glue"  # set on size arithmetic and output copies, which belong to no se
 PINNED = "pinned"  # why the node must run in PyTorch as it stands
 OBSTACLE = "obstacle"  # why the node was not decomposed
 SYMBOL = "symbol"  # the symbolic size that the node reads from the inputs
+ORIGIN = "origin"  # the name and op of the exported node that this one came from
+WRITES_INPUT = "writes_input"  # set on the work of an in-place op on an input or a buffer
 AUTOCAST = "autocast"  # the dtype of the torch.autocast region around the node; None if disabled
 
+# These fail on strides other than the traced ones. In a pure graph, `reshape` can stand in.
+NEEDS_TRACED_STRIDES = (aten.view.default, aten._unsafe_view.default)
+
 _IN_PLACE_OPERATORS = {"setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow"}
-_PROVENANCE = ("nn_module_stack", "stack_trace", PINNED, AUTOCAST)
+_PROVENANCE = ("nn_module_stack", "stack_trace", PINNED, AUTOCAST, ORIGIN, WRITES_INPUT)
 
 
 def value(argument: Any) -> Any:
@@ -91,6 +96,10 @@ def arguments(node: Node) -> dict[str, Any]:
         )
         for index, parameter in enumerate(node.target._schema.arguments)
     }
+
+
+def sets_its_dtype(node: Node) -> bool:
+    return any(isinstance(given, torch.dtype) for given in arguments(node).values())
 
 
 def is_random(node: Node) -> bool:
@@ -219,10 +228,18 @@ def op_name(node: Node) -> str:
     return str(getattr(node.target, "__name__", node.target))
 
 
+def origin_name(node: Node) -> str:
+    return node.meta.get(ORIGIN, [node.name])[0]
+
+
+def module_path(node: Node) -> str:
+    """That of the innermost submodule around a node."""
+    return next((path for path, _ in reversed(modules_around(node)) if path), "")
+
+
 def place(node: Node) -> str:
     """Where in the model a node comes from: its module's path and its source line."""
-    paths = [path for path, _ in modules_around(node) if path]
-    return ", ".join(filter(None, [*paths[-1:], source_line(node)]))
+    return ", ".join(filter(None, [module_path(node), source_line(node)]))
 
 
 def describe(node: Node) -> str:

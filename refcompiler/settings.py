@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -69,6 +70,35 @@ def _operators(value: Any) -> frozenset[OpOverload]:
     return frozenset(overloads)
 
 
+def _patterns(value: Any) -> tuple[re.Pattern[str], ...]:
+    try:
+        return tuple(sorted(map(re.compile, _members(value)), key=lambda found: found.pattern))
+    except (re.error, TypeError) as error:
+        raise ValueError(f"expected regular expressions: {error}") from None
+
+
+def _short_float(value: Any) -> torch.dtype:
+    if not isinstance(value, torch.dtype) or value not in _SHORT_FLOATS:
+        raise ValueError("expected torch.float16 or torch.bfloat16")
+    return value
+
+
+def _positive(value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
+        raise ValueError("expected a positive number")
+    return float(value)
+
+
+def _of_kind(is_right: Callable[[Any], bool], what: str) -> Callable[[Any], tuple[Any, ...]]:
+    def parse(value: Any) -> tuple[Any, ...]:
+        members = tuple(_members(value))
+        if not all(map(is_right, members)):
+            raise ValueError(f"expected {what}")
+        return members
+
+    return parse
+
+
 def class_name(kind: type | str) -> str:
     """The qualified name of a class, as `torch.export` records it."""
     return kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__qualname__}"
@@ -90,9 +120,23 @@ class Settings:
     """The options of one compilation. docs/options.md describes each."""
 
     # Export
-    device: torch.device | None = _option(None, _device)  # noqa: RUF009
+    device: torch.device | None = _option(None, _device)
     debug: bool = _option(False)
     freeze_weights: bool = _option(True)
+    # Autocast
+    enable_autocast: bool = _option(False)
+    enabled_precisions: tuple[torch.dtype, ...] = _option(
+        (), _of_kind(lambda x: isinstance(x, torch.dtype), "torch dtypes")
+    )
+    autocast_low_precision_type: torch.dtype = _option(torch.float16, _short_float)
+    autocast_excluded_nodes: tuple[re.Pattern[str], ...] = _option((), _patterns)
+    autocast_excluded_ops: tuple[Any, ...] = _option(
+        (), lambda value: tuple(sorted(map(_operator, _members(value)), key=str))
+    )
+    autocast_max_output_threshold: float = _option(512.0, _positive)
+    autocast_max_depth_of_reduction: int | None = _option(None, _integer(0))
+    autocast_rules: tuple[Callable[..., Any], ...] = _option((), _of_kind(callable, "callables"))
+    autocast_tolerance: float | None = _option(None, _positive)
     # Lowering
     enable_experimental_decompositions: bool = _option(False)
     # Partitioning
@@ -115,21 +159,67 @@ class Settings:
     # Runtime
     use_cuda_graphs: bool = _option(True)
 
+    @property
+    def keeps_output_dtypes(self) -> bool:
+        """Scripts that ask for `enabled_precisions` expect the model's own output dtypes."""
+        return not _SHORT_FLOATS.isdisjoint(self.enabled_precisions)
+
+    @classmethod
+    def parse(cls, name: str, value: Any) -> Any:
+        """One option's value, validated."""
+        try:
+            return cls.__dataclass_fields__[name].metadata["parse"](value)
+        except (ValueError, RuntimeError) as error:
+            raise OptionError(f"bad value {value!r} for {name}: {error}") from None
+
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> "Settings":
         """Map keyword options onto settings. `None` selects an option's default."""
-        parsers = {field.name: field.metadata["parse"] for field in dataclasses.fields(cls)}
         values = {}
         for given, value in options.items():
             name = _RENAMED.get(given, given)
-            if name not in parsers:
-                _report_foreign(name, value, known=parsers)
+            if name not in cls.__dataclass_fields__:
+                _report_foreign(name, value, known=cls.__dataclass_fields__)
             elif value is not None:
-                try:
-                    values[name] = parsers[name](value)
-                except (ValueError, RuntimeError) as error:
-                    raise OptionError(f"bad value {value!r} for {given}: {error}") from None
-        return cls(**values)
+                values[name] = cls.parse(name, value)
+        return cls(**_with_autocast_implied(values, calibration_loader(options) is not None))
+
+
+LOADER = "autocast_calibration_dataloader"
+_SHORT_FLOATS = frozenset({torch.float16, torch.bfloat16})
+
+
+def calibration_loader(options: Mapping[str, Any]) -> Iterable[Any] | None:
+    """The one option that is not a setting, since settings hold no tensors."""
+    loader = options.get(LOADER)
+    is_iterable = isinstance(loader, Iterable) or hasattr(loader, "__getitem__")
+    if loader is not None and (not is_iterable or isinstance(loader, torch.Tensor | Mapping | str)):
+        raise OptionError(
+            f"{LOADER} must yield batches, as a DataLoader or a list does; "
+            f"got a {type(loader).__name__}"
+        )
+    return loader
+
+
+def _with_autocast_implied(values: dict[str, Any], has_loader: bool) -> dict[str, Any]:
+    precisions = set(values.get("enabled_precisions", ()))
+    if others := precisions - _SHORT_FLOATS - {torch.float32}:
+        warn(
+            f"enabled_precisions: {sorted(map(str, others))} are not supported, and have no effect"
+        )
+    short = precisions & _SHORT_FLOATS
+    if short == {torch.bfloat16}:
+        values.setdefault("autocast_low_precision_type", torch.bfloat16)
+    if not values.setdefault("enable_autocast", bool(short) or "autocast_tolerance" in values):
+        idle = [
+            name
+            for name in values
+            if name.startswith("autocast_") and values[name] != getattr(Settings, name)
+        ]
+        if idle := idle + [LOADER] * has_loader + ["enabled_precisions"] * bool(short):
+            warn(f"enable_autocast is off, so these have no effect: {', '.join(idle)}")
+        return {name: value for name, value in values.items() if name not in idle}
+    return values
 
 
 _RENAMED = {"truncate_long_and_double": "truncate_double"}
@@ -139,29 +229,28 @@ _ALWAYS = ("use_python_runtime", "use_explicit_typing")
 
 _TORCH_TENSORRT_ONLY = frozenset(
     """
-    assume_dynamic_shape_support attn_bias_is_causal autocast_calibration_dataloader
-    autocast_excluded_nodes autocast_excluded_ops autocast_low_precision_type
-    autocast_max_depth_of_reduction autocast_max_output_threshold cache_built_engines calibrator
-    capability cpu_memory_budget cuda_graph_strategy custom_engine_cache decompose_attention
+    assume_dynamic_shape_support attn_bias_is_causal cache_built_engines calibrator capability
+    cpu_memory_budget cuda_graph_strategy custom_engine_cache decompose_attention
     disabled_constant_fold_exclusions dla_global_dram_size dla_local_dram_size dla_sram_size
-    dynamic_shapes_kernel_specialization_strategy dynamically_allocate_resources enable_autocast
+    dynamic_shapes_kernel_specialization_strategy dynamically_allocate_resources
     enable_cross_compile_for_windows enable_resource_partitioning enable_weight_streaming
-    enabled_precisions engine_cache_dir engine_cache_size engine_capability
-    fallback_data_dependent_ops immutable_weights l2_limit_for_tiling lazy_engine_init
-    make_refittable num_avg_timing_iters offload_module_to_cpu refit
-    refit_identical_engine_weights reuse_cached_engines runtime_cache_path sparse_weights
-    strip_engine_weights tiling_optimization_level timing_cache_path use_complex_decomposition
-    use_distributed_mode_trace
+    engine_cache_dir engine_cache_size engine_capability fallback_data_dependent_ops
+    immutable_weights l2_limit_for_tiling lazy_engine_init make_refittable num_avg_timing_iters
+    offload_module_to_cpu refit refit_identical_engine_weights reuse_cached_engines
+    runtime_cache_path sparse_weights strip_engine_weights tiling_optimization_level
+    timing_cache_path use_complex_decomposition use_distributed_mode_trace
     """.split()  # noqa: SIM905
 )
 
 
 def _report_foreign(name: str, value: Any, known: Iterable[str]) -> None:
+    if name == LOADER:
+        return
     if name in _ALWAYS:
         if value not in (True, False, None):
             raise OptionError(f"bad value {value!r} for {name}: expected True or False")
     elif name in _TORCH_TENSORRT_ONLY:
         warn(f"refcompiler does not have Torch-TensorRT's option {name}; it has no effect")
     else:
-        nearest = difflib.get_close_matches(str(name), [*known, *_ALWAYS], n=1, cutoff=0)[0]
+        nearest = difflib.get_close_matches(str(name), [*known, *_ALWAYS, LOADER], n=1, cutoff=0)[0]
         raise OptionError(f"unknown option {name!r}; did you mean {nearest!r}?")

@@ -157,7 +157,7 @@ def test_open_results_are_checked_by_what_they_fix():
         (Placement(1, [], {"aten.sin.default": "why"}), {"may_fall_back": True}, "passed"),
         (Placement(0), {}, "fallback: the backend was never called"),
         (Placement(), {"segments": 2}, "passed"),
-        (Placement(), {"output_dtypes": [torch.half]}, "wrong: the outputs are [torch.float32]"),
+        (Placement(), {"output_dtypes": [torch.half]}, "wrong: call 1: output is a torch.float32"),
     ],
 )
 def test_placement_and_promised_dtypes(placement, fields, verdict):

@@ -1,14 +1,13 @@
 """Turns a graph from `torch.compile` into a `Program` for one call's arguments."""
 
 import contextlib
-import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.eval_frame import OptimizedModule
+from torch._dynamo import symbolic_convert
 from torch._dynamo.source import LocalSource
 from torch._subclasses import FakeTensorMode
 from torch.fx import Graph, GraphModule, Interpreter, Node, traceback
@@ -17,7 +16,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, Stateles
 
 from refcompiler import graphs, symbols
 from refcompiler.errors import ExportError, first_line
-from refcompiler.export import ranges
+from refcompiler.export import call_site, ranges
 from refcompiler.export.program import Program, flatten
 from refcompiler.export.signature import Signature, Slot
 from refcompiler.symbols import Range
@@ -46,6 +45,7 @@ class DynamoGraph:
             if isinstance(size, torch.SymInt)
         }
         self.weights = [index for index, node in enumerate(self.inputs) if _is_weight(node)]
+        self.ends_the_frame = _ends_the_frame(module)
         self.has_batch_norm = any("running_mean" in node.name for node in self.inputs)
         self.floats = [index for index, node in enumerate(self.inputs) if _is_float(node)]
 
@@ -76,7 +76,8 @@ class DynamoGraph:
             raise ExportError(f"the graph could not be traced: {first_line(error)}") from error
 
         graph = flatten(traced, device, ambient)
-        _add_enclosing_modules(graph)
+        site = call_site.current()
+        _add_enclosing_modules(graph, site)
         for index, node in enumerate(graphs.placeholders(graph)):
             node.meta["val"] = fakes[index]
             if index in frozen:
@@ -97,7 +98,19 @@ class DynamoGraph:
             bounds[symbol] = ranges.clamp(wanted, own.lower, own.upper)
         guards = ranges.take_guards(graph, fake_mode.shape_env)
         signature = Signature(tuple(slots), ranges.buildable(bounds, guards, hints), tuple(guards))
-        return Program(graph, fake_mode, device, signature)
+        is_last = self.ends_the_frame and not site.is_nested
+        return Program(
+            graph,
+            fake_mode,
+            device,
+            signature,
+            examples=[
+                args[index].detach() if torch.is_tensor(args[index]) else args[index]
+                for index in live
+            ],
+            is_whole_model=is_last and not site.is_resumed,
+            returns_to_caller=is_last,
+        )
 
     def _fakes(
         self, fake_mode: FakeTensorMode, args: Sequence[Any], live: Sequence[int]
@@ -145,19 +158,23 @@ class DynamoGraph:
 _FAR = 1024
 
 
-def _add_enclosing_modules(graph: Graph) -> None:
-    """After a graph break Dynamo forgets the modules around a graph. The call stack has them."""
-    running: list[Any] = []
-    frame = inspect.currentframe()
-    while frame and not (running and isinstance(running[0], OptimizedModule)):
-        if frame.f_code is torch.nn.Module._call_impl.__code__:
-            running.insert(0, frame.f_locals["self"])
-        frame = frame.f_back
-    paths = {}
-    if running and isinstance(running[0], OptimizedModule):
-        running[0] = running[0]._orig_mod
-        paths = {module: path for path, module in running[0].named_modules()}
-    outer = [(paths.get(module, ""), type(module)) for module in running]
+def _ends_the_frame(module: GraphModule) -> bool:
+    """Whether all the graph's outputs are returned: not kept for later code, nor stored."""
+    reason = getattr(module, "compile_subgraph_reason", None)
+    frame = getattr(symbolic_convert.tls, "current_tx", None)
+    changed = frame.output.side_effects._get_modified_vars() if frame else []
+    stores = any("Existing" in type(each.mutation_type).__name__ for each in changed)
+    return not (stores or (reason and reason.graph_break))
+
+
+def _add_enclosing_modules(graph: Graph, site: call_site.CallSite) -> None:
+    """After a graph break, Dynamo forgets the modules around a graph."""
+    paths = (
+        {module: path for path, module in site.root.named_modules()}
+        if site.root is not None
+        else {}
+    )
+    outer = [(paths.get(module, ""), type(module)) for module in site.modules]
     prefix = outer[-1][0] if outer else ""
     for node in graph.nodes:
         inner = [

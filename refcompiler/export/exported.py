@@ -1,10 +1,12 @@
 """Turns a module or an `ExportedProgram` into a `Program`."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
+from torch._subclasses import FakeTensor
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule
 from torch.utils import _pytree as pytree
@@ -23,7 +25,11 @@ def capture(model: Any, examples: tracing.Examples | None, device: torch.device 
     if isinstance(model, ExportedProgram):
         traced = [graphs.value(node) for node in graphs.placeholders(model.graph)]
         device = device or tracing.choose_device([], [*given, *traced])
-        return _from_unlifted(model.module(check_guards=False), examples, device)
+        program = _from_unlifted(model.module(check_guards=False), examples, device)
+        if examples is None and model.example_inputs and program.call:
+            real = _real(program.call.flatten(*model.example_inputs), device)
+            return dataclasses.replace(program, examples=real)
+        return program
     if not isinstance(model, nn.Module):
         raise OptionError(
             f"expected an nn.Module or an ExportedProgram, not {type(model).__name__}; "
@@ -72,7 +78,15 @@ def _from_unlifted(module: Any, examples: tracing.Examples | None, device: torch
             _check_examples(signature, given)
     except InputError as error:
         raise OptionError(f"the example inputs do not fit the exported program: {error}") from None
-    return Program(graph, fake_mode, device, signature, call, info.out_spec)
+    return Program(graph, fake_mode, device, signature, call, info.out_spec, _real(given, device))
+
+
+def _real(given: Sequence[Any] | None, device: torch.device) -> list[Any] | None:
+    if given is None or any(
+        isinstance(x, Input | FakeTensor) or hasattr(x, tracing.DRAWN) for x in given
+    ):
+        return None
+    return [x.detach().to(device) if isinstance(x, torch.Tensor) else x for x in given]
 
 
 def _signature(

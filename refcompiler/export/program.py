@@ -1,6 +1,7 @@
 """`Program`: a captured model in the form that the later stages take."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -30,6 +31,10 @@ class Program:
     signature: Signature
     call: CallStructure | None = None  # None: the caller passes the flat inputs
     out_spec: pytree.TreeSpec | None = None
+    examples: Sequence[Any] | None = None  # the caller's flat inputs, if they were all real
+    # Under `torch.compile`, a graph may be one of several, and its outputs may feed other code.
+    is_whole_model: bool = True
+    returns_to_caller: bool = True
 
 
 def fake_mode_of(graph: Graph) -> FakeTensorMode:
@@ -45,7 +50,7 @@ def flatten(
 ) -> Graph:
     """Copy a module's graph, with `no_grad` and `autocast` regions inlined.
 
-    Nodes in an autocast region for `device` are tagged. `autocast` is a region around it all.
+    Nodes in an autocast region are tagged. `autocast` is a region around it all.
     """
     graph = Graph()
     regions: list[dict[str, Any]] = [{} if autocast is None else {graphs.AUTOCAST: autocast}]
@@ -55,7 +60,8 @@ def flatten(
         dtype = dtype or regions[-1].get(graphs.AUTOCAST) or torch.get_autocast_dtype(kind)
         enabled = enabled and (kind != "cpu" or dtype in (torch.float16, torch.bfloat16))
         own = {graphs.AUTOCAST: dtype if enabled else None}
-        regions.append(own if kind == device.type else regions[-1])
+        # A region for another device changes no dtype, but still says to leave them alone.
+        regions.append(own if kind == device.type else {graphs.AUTOCAST: None, **regions[-1]})
 
     def walk(owner: GraphModule, inputs: list[Any] | None) -> Any:
         source = graphs.from_module(owner)

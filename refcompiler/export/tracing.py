@@ -21,6 +21,8 @@ from refcompiler.inputs import Input
 
 Examples = tuple[tuple[Any, ...], dict[str, Any]]
 
+DRAWN = "refcompiler_drawn"  # marks an example that was drawn for an Input, and so is no data
+
 
 def gather_examples(inputs: Any, arg_inputs: Any, kwarg_inputs: Any) -> Examples | None:
     """The example call as `(args, kwargs)`; None if the caller gave none."""
@@ -121,6 +123,7 @@ def _example(leaf: Any, device: torch.device, largest: bool, shapes: ShapesColle
         return leaf
     fixed = Input(_traced_shape(leaf, largest), dtype=leaf.dtype, tensor_domain=leaf.tensor_domain)
     tensor = fixed.example_tensor().to(device)
+    setattr(tensor, DRAWN, True)
     shapes[tensor] = {
         dim: Dim.DYNAMIC(min=low, max=max(high, 3) if low < 2 else high)
         for dim, (low, high) in enumerate(zip(leaf.min_shape, leaf.max_shape, strict=True))

@@ -5,6 +5,7 @@ import dataclasses
 import torch
 from torch.fx import Graph, Node
 
+from refcompiler import graphs
 from refcompiler.export.program import Program
 from refcompiler.lowering import batch_norm, epilogue, folding, mutation, regions, sizes
 from refcompiler.lowering.decomposition import Decomposer
@@ -22,17 +23,23 @@ class Lowered:
     mutated: list[int]  # positions of the inputs that the model mutates
 
 
-def lower(program: Program, settings: Settings) -> Lowered:
-    tracer = SubgraphTracer(program.fake_mode)
+def purify(program: Program, settings: Settings, tracer: SubgraphTracer) -> mutation.Pure:
+    """The half that comes before autocast, which leaves the exported ops whole."""
+    for node in program.graph.nodes:
+        node.meta[graphs.ORIGIN] = node.name, node.target
     graph = regions.apply_autocast(program.graph, tracer, program.device)
-    pure = mutation.functionalize(graph, tracer, settings)
+    return mutation.functionalize(graph, tracer, settings)
+
+
+def lower(pure: mutation.Pure, settings: Settings, tracer: SubgraphTracer) -> Lowered:
     body, tail = epilogue.split(pure, tracer)
     body = Decomposer(tracer, settings).run(body)
-    batch_norm.fold_into_convolutions(body, program.fake_mode, settings)
+    batch_norm.fold_into_convolutions(body, tracer.fake_mode, settings)
     folding.fold_constants(body)
     epilogue.unshare_outputs(body)
     sizes.hoist(body)
-    return Lowered(body, tail, pure.state, pure.mutated_inputs)
+    inputs = len(graphs.placeholders(body)) - len(pure.state)
+    return Lowered(body, tail, pure.state, [index for index in pure.updated if index < inputs])
 
 
 def shared_constants(program: Program) -> list[Node]:

@@ -58,6 +58,10 @@ class Decomposer:
         folding.fold_constants(graph)
         return graph
 
+    def can_accelerate(self, node: Node) -> bool:
+        """Whether a node will run in TensorRT, whole or in parts."""
+        return not support.refusal(node, self.settings) or isinstance(self._expansion(node), Graph)
+
     def _pin_strided_views(self, graph: Graph) -> None:
         for node in graph.nodes:
             if node.target in _STRIDED:

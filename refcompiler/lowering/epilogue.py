@@ -11,6 +11,7 @@ import torch
 from torch._ops import OpOverload
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
+from torch.utils import _pytree as pytree
 
 from refcompiler import graphs
 from refcompiler.graphs import aten
@@ -45,13 +46,15 @@ def split(pure: Pure, tracer: SubgraphTracer) -> tuple[Graph, Graph]:
         copies[node] = tail.node_copy(node, lambda n: view(n) if n is parent else result(n))
         return copies[node]
 
-    for target, version in pure.updates.items():
-        tail.call_function(aten.copy_.default, (copies[target], result(version)))
-    copies.update({version: copies[target] for target, version in pure.updates.items()})
-    roots = {node: root(node) for node in body.output_node().all_input_nodes}
+    outputs, versions = graphs.outputs(body)
+    targets = [copies[inputs[index]] for index in pure.updated]
+    for target, version in zip(targets, versions, strict=True):
+        tail.call_function(aten.copy_.default, (target, result(version)))
+    copies.update(zip(versions, targets, strict=True))
+    roots = {node: root(node) for node in pytree.tree_leaves(outputs) if isinstance(node, Node)}
     shared = Counter(roots.values())
     aliased = {node for node, base in roots.items() if base in copies or shared[base] > 1}
-    tail.output(map_arg(graphs.outputs(body), lambda n: view(n) if n in aliased else result(n)))
+    tail.output(map_arg(outputs, lambda n: view(n) if n in aliased else result(n)))
     body.output_node().args = (tuple(results),)
     graphs.remove_dead_code(body)
     return body, tail

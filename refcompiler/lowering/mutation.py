@@ -40,10 +40,9 @@ _COMMON = {
 
 @dataclasses.dataclass
 class Pure:
-    graph: Graph
-    updates: dict[Node, Node]  # the final value of each placeholder that the model writes to
+    graph: Graph  # returns the model's outputs, and the final value of each updated placeholder
+    updated: list[int]  # positions of the placeholders that the model writes to
     state: list[torch.Tensor]  # mutated weights; they follow the inputs as placeholders
-    mutated_inputs: list[int]
 
 
 def written(node: Node) -> list[Node]:
@@ -68,7 +67,8 @@ def functionalize(source: Graph, tracer: SubgraphTracer, settings: Settings) -> 
     for node in source.nodes:
         _replace_in_place_view(node)
     if not any(written(node) for node in source.nodes):
-        return Pure(source, {}, [], [])
+        source.output_node().args = ((graphs.outputs(source), ()),)
+        return Pure(source, [], [])
     return _Functionalizer(source, tracer, settings).run()
 
 
@@ -131,12 +131,10 @@ class _Functionalizer:
                 self._write(node)
             elif node not in before:
                 self._copy(node)
-        return Pure(
-            self.graph,
-            {first: self.copies[node] for node, first in before.items() if node in roots},
-            [node.meta[graphs.ATTRIBUTE].clone() for node in weights],
-            [index for index, node in enumerate(inputs) if node in roots],
-        )
+        updated = {index: self.copies[node] for index, node in enumerate(before) if node in roots}
+        self.graph.output_node().args = ((graphs.outputs(self.graph), tuple(updated.values())),)
+        state = [node.meta[graphs.ATTRIBUTE].clone() for node in weights]
+        return Pure(self.graph, list(updated), state)
 
     @staticmethod
     def _returned_argument(node: Node, targets: list[Node]) -> Node | None:
@@ -166,6 +164,7 @@ class _Functionalizer:
         roots = list(dict.fromkeys(chain[0] for chain in chains))
         if reason := support.exclusion(node, self.settings):
             node.meta[graphs.PINNED] = reason
+        node.meta[graphs.WRITES_INPUT] = any(root.op != "call_function" for root in roots)
         if chains == [roots] and (twin := _plain_twin(node)):
             self._copy(node)
             versions = [self.copies[node]]

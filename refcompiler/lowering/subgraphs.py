@@ -52,6 +52,14 @@ class SubgraphTracer:
             stack.enter_context(enable_python_dispatcher())
             yield
 
+    @contextlib.contextmanager
+    def unguarded(self) -> Iterator[None]:
+        """Compute on example values where no decision about a size will outlive the call."""
+        shape_env = self.fake_mode.shape_env
+        quiet = shape_env.suppress_guards() if shape_env else contextlib.nullcontext()
+        with self.fake_mode, enable_python_dispatcher(), quiet:
+            yield
+
     def trace(self, function: Callable[..., Any], inputs: Sequence[Node], *, pure: bool) -> Graph:
         """The graph of `function(*inputs)`. Unless `pure`, in-place ops are rewritten."""
 
@@ -107,9 +115,7 @@ class SubgraphTracer:
         values = graphs.value(node.all_input_nodes)
         if symbols.depends_on_data(graphs.value(node)) and not node.target.is_view:  # type: ignore[union-attr]
             return None
-        shape_env = self.fake_mode.shape_env
-        quiet = shape_env.suppress_guards() if shape_env else contextlib.nullcontext()
-        with self.fake_mode, enable_python_dispatcher(), quiet:
+        with self.unguarded():
             values = [
                 torch.empty_strided(v.shape, v.stride(), dtype=v.dtype, device=v.device)
                 if isinstance(v, torch.Tensor) and not node.target.is_view  # type: ignore[union-attr]

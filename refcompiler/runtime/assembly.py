@@ -82,7 +82,7 @@ def prepare_for_pytorch(module: GraphModule) -> None:
             continue
         for node in part.graph.nodes:
             # A caller's strides, or an engine's, need not be those that were traced.
-            if node.target in (aten.view.default, aten._unsafe_view.default):
+            if node.target in graphs.NEEDS_TRACED_STRIDES:
                 node.target = aten.reshape.default
             # Engines hold copies of the weights, so these ops must not follow the model's either.
             if (constant := graphs.constant_of(node)) is not None:

@@ -11,6 +11,7 @@ from torch.fx import Graph, GraphModule
 from torch.utils import _pytree as pytree
 
 from refcompiler import graphs
+from refcompiler.autocast.report import PrecisionReport
 from refcompiler.errors import InputError
 from refcompiler.export.program import Program
 from refcompiler.lowering import Lowered
@@ -34,6 +35,7 @@ class CompiledModule(nn.Module):
         lowered: Lowered,
         body: GraphModule,
         summary: SupportSummary,
+        precisions: PrecisionReport | None,
         settings: Settings,
     ) -> None:
         super().__init__()
@@ -41,7 +43,7 @@ class CompiledModule(nn.Module):
             self.add_module(name, child)
         self.train(False)
         self.summary, self.settings, self.device = summary, settings, program.device
-        self.signature = program.signature
+        self.signature, self.precisions = program.signature, precisions
         self._call, self._out_spec = program.call, program.out_spec
         self._state, self.mutated = lowered.state, lowered.mutated
         self._checked: set[Hashable] = set()
@@ -107,6 +109,11 @@ class CompiledModule(nn.Module):
             return self._epilogue(*inputs, *self._state, *results)
         finally:
             torch._C._set_grad_enabled(recording)
+
+    def set_state(self, values: Sequence[torch.Tensor]) -> None:
+        """Overwrite the buffers that the model mutates."""
+        for buffer, value in zip(self._state, values, strict=True):
+            buffer.copy_(value)
 
     def _run_body(self, *inputs: Any) -> Sequence[Any]:
         with contextlib.ExitStack() as stack:

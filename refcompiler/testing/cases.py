@@ -104,7 +104,9 @@ class Case:
     breaks_graph: bool = False
     # For results that PyTorch leaves open: maps (outputs, *args) to the part that it fixes.
     observe: Callable[..., Any] | None = None
-    output_dtypes: Sequence[torch.dtype] | None = None
+    output_dtypes: Sequence[torch.dtype | None] | None = None  # None: eager's
+    # Autocast must keep every sensitive op in float32, so the oracle allows them no extra noise.
+    protected: bool = False
     segments: int | None = None  # how many accelerated segments there must be
     in_pytorch: Collection[str] = ()  # ops that must run in PyTorch, and in no segment
     accelerated: Collection[str] = ()  # ops that must be in a segment

@@ -38,7 +38,7 @@ def lower_graph_testing(
 
         def run(*args: Any) -> Any:
             program = graph.capture(args, [*graph.weights, *graph.floats], choose_device([], args))
-            partitioned.append(pipeline.lower_and_partition(program, settings)[1])
+            partitioned.append(pipeline.lower_and_partition(pipeline.draft(program, settings))[1])
             return module(*args)
 
         return run

@@ -75,20 +75,36 @@ class Oracle:
         tf32: bool,
         half_accumulation: bool,
         observe: Callable[..., Any] | None = None,
+        output_dtypes: Sequence[torch.dtype | None] | None = None,
+        protected: bool = False,
     ) -> None:
         self._build, self._calls, self._observe = build, calls, observe
         survey = Survey()
         self.eager = self._run(survey, widened=False)
+        self._autocast = low = _autocast_dtype(options)
         dtypes = survey.dtypes | ({torch.float32} if options.get("truncate_double") else set())
-        self.precision = Precision(
-            max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float64),
+        tf32 = (
             tf32
             and survey.has_product
             and torch.float32 in dtypes
-            and not options.get("disable_tf32"),
-            half_accumulation and torch.float16 in dtypes and not options.get("use_fp32_acc"),
+            and not options.get("disable_tf32")
         )
-        self.floor = max(FLOORS[self.precision.lowest], _TF32_FLOOR * self.precision.tf32)
+
+        def precision(asked: set[torch.dtype], every_op: bool) -> Precision:
+            lowest = max(asked, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float64)
+            in_half = (
+                half_accumulation and torch.float16 in asked and not options.get("use_fp32_acc")
+            )
+            return Precision(lowest, tf32, in_half, every_op)
+
+        whole = precision(dtypes, False)
+        mixed = whole if low is None else precision(dtypes | {low}, True)
+        self.precision = whole if protected else mixed
+        self.floor = options.get("autocast_tolerance") or max(
+            FLOORS[mixed.lowest], _TF32_FLOOR * tf32
+        )
+        outputs = [name for name in self.eager[0].values if name.startswith("output")]
+        self._dtypes = dict(zip(outputs, output_dtypes, strict=True)) if output_dtypes else {}
         self.exact = self._run(Float64(), widened=True) if dtypes else self.eager
         self._noisy: list[list[Record]] = []
 
@@ -111,8 +127,12 @@ class Oracle:
             raise Wrong(f"the outputs are nested as {actual.structure}, not as {eager.structure}")
         for name, expected in eager.values.items():
             got = actual.values[name]
-            if _kind(got) != _kind(expected):
-                raise Wrong(f"{name} is {_kind(got)}, but eager gives {_kind(expected)}")
+            # Only autocast may part from eager's dtypes.
+            promised = self._dtypes.get(name)
+            for wanted in {promised} if self._autocast else {None, promised}:
+                if _kind(got) != _kind(expected, wanted):
+                    whose = "the case promises" if wanted else "eager gives"
+                    raise Wrong(f"{name} is {_kind(got)}, but {whose} {_kind(expected, wanted)}")
             if isinstance(expected, float):
                 self._check_floats(index, name, _as_tensor(got))
             elif not isinstance(expected, torch.Tensor):
@@ -122,7 +142,11 @@ class Oracle:
                 self._check_floats(index, name, got)
             else:
                 _refuse_any(got != expected, name, got, expected, "it must match exactly")
-        for first, second in sorted(actual.sharing ^ eager.sharing):
+        # An output whose dtype autocast may change is a view only if no cast comes between.
+        loose = {
+            pair for pair in eager.sharing if self._autocast and any(map(self._dtypes.get, pair))
+        }
+        for first, second in sorted((actual.sharing ^ eager.sharing) - loose):
             verb = "shares" if (first, second) in actual.sharing else "does not share"
             raise Wrong(f"{first} {verb} memory with {second}, unlike in eager")
 
@@ -171,6 +195,15 @@ class Oracle:
         return self._noisy[sample]
 
 
+def _autocast_dtype(options: Mapping[str, Any]) -> torch.dtype | None:
+    short = [
+        d for d in (torch.float16, torch.bfloat16) if d in options.get("enabled_precisions", ())
+    ]
+    if not (short or options.get("enable_autocast") or options.get("autocast_tolerance")):
+        return None
+    return options.get("autocast_low_precision_type") or [*short, torch.float16][0]
+
+
 def is_alias(first: torch.Tensor, second: torch.Tensor) -> bool:
     return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
 
@@ -185,9 +218,9 @@ def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
         torch.set_default_dtype(before)
 
 
-def _kind(value: Any) -> str:
+def _kind(value: Any, dtype: torch.dtype | None = None) -> str:
     if isinstance(value, torch.Tensor):
-        return f"a {value.dtype} tensor of shape {tuple(value.shape)} on {value.device}"
+        return f"a {dtype or value.dtype} tensor of shape {tuple(value.shape)} on {value.device}"
     return f"a {type(value).__name__}"
 
 

@@ -14,7 +14,7 @@ from refcompiler.backend import graphs_run_by
 from refcompiler.conversion import library
 from refcompiler.errors import UnsupportedError
 from refcompiler.runtime.assembly import SIMULATOR_WARNING
-from refcompiler.settings import Settings
+from refcompiler.settings import LOADER, Settings
 from refcompiler.testing.adapters import (
     EXPORT,
     TORCH_COMPILE,
@@ -33,6 +33,7 @@ class RefCompiler(Adapter):
     reports_segments = True
     options = (
         *(field.name for field in dataclasses.fields(Settings)),
+        LOADER,
         "use_python_runtime",
         "use_explicit_typing",
     )

@@ -25,6 +25,7 @@ class Precision:
     lowest: torch.dtype  # of the float dtypes that the case asks for
     tf32: bool = False  # float32 operands of a product may lose all but 10 bits
     half_accumulation: bool = False  # a float16 product may keep its sum in float16
+    every_op: bool = False  # under autocast, any op may round its operands to `lowest`
 
     @property
     def roundoff(self) -> float:
@@ -66,19 +67,23 @@ class Float64(TorchDispatchMode):
         args, kwargs = pytree.tree_map(widen, (args, kwargs or {}))
         name = _name(func)
         is_product = bool(_PRODUCT.search(name))
-        if self.noise and (is_product or _SUM.search(name)) and not func._schema.is_mutable:
-            args = self._disturb(args, name, is_product)
+        sums = is_product or bool(_SUM.search(name))
+        if self.noise and (sums or self.noise.every_op) and _only_computes(func):
+            args = self._disturb(args, name, is_product, sums)
         return pytree.tree_map(widen, func(*args, **kwargs))
 
-    def _disturb(self, args: Sequence[Any], name: str, is_product: bool) -> Any:
+    def _disturb(self, args: Sequence[Any], name: str, is_product: bool, sums: bool) -> Any:
         noise = self.noise
         assert noise is not None
         operands = [x for x in args if _is_float(x)]
         if not operands:
             return args
-        terms = _terms(operands, name) if is_product else operands[0].numel()
+        terms = _terms(operands, name) if is_product else operands[0].numel() * sums
         # Sums are kept in float32 at least, and may be taken in any order.
-        size = max(noise.roundoff / 2, min(noise.roundoff, FLOAT32_ROUNDOFF) * math.sqrt(terms))
+        size = max(
+            noise.roundoff / (1 if noise.every_op else 2),
+            min(noise.roundoff, FLOAT32_ROUNDOFF) * math.sqrt(terms),
+        )
         if is_product and noise.half_accumulation:
             size = max(size, 2.0**-12 * math.sqrt(max(terms / 32, 1)))
 
@@ -92,6 +97,10 @@ class Float64(TorchDispatchMode):
             return x * factors.uniform_(1 - size, 1 + size, generator=self.generator).to(x.device)
 
         return [disturb(x) for x in args]
+
+
+def _only_computes(op: Any) -> bool:
+    return isinstance(op, torch._ops.OpOverload) and not (op.is_view or op._schema.is_mutable)
 
 
 def _name(op: Any) -> str:

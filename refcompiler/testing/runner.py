@@ -45,6 +45,8 @@ def oracle_for(case: Case, adapter: Adapter, device: torch.device) -> Oracle:
         tf32=adapter.tf32,
         half_accumulation=adapter.half_accumulation,
         observe=case.observe,
+        output_dtypes=case.output_dtypes,
+        protected=case.protected,
     )
 
 
@@ -110,10 +112,6 @@ def _through(door: str, case: Case, adapter: Adapter, device: torch.device, orac
         if name not in weights or not _unchanged(tensor, weights[name]):
             raise Wrong(f"compiling changed {name} in the caller's module")
     _check_calls(case, compiled, oracle, device)
-    if case.output_dtypes is not None:
-        outputs = [x for name, x in oracle.eager[0].values.items() if name.startswith("output")]
-        if (dtypes := [x.dtype for x in outputs]) != list(case.output_dtypes):
-            raise Wrong(f"the outputs are {dtypes}, but the case promises {case.output_dtypes}")
     _check_placement(case, door, compiled.placement())
 
 

@@ -1,0 +1,106 @@
+"""Autocast to an error budget: compiles repeatedly, keeping more nodes in float32 as needed."""
+
+import dataclasses
+import itertools
+import math
+from typing import NamedTuple
+
+import torch
+
+from refcompiler import accuracy, pipeline
+from refcompiler.autocast import sensitivity
+from refcompiler.autocast.calibration import Data
+from refcompiler.autocast.planning import Plan
+from refcompiler.errors import OptionError, warn
+from refcompiler.export.program import Program
+from refcompiler.runtime.module import CompiledModule
+from refcompiler.settings import Settings
+
+
+def compile_program(program: Program, settings: Settings, data: Data | None) -> CompiledModule:
+    """Compile once, or search if there is a budget."""
+    if settings.autocast_tolerance is None:
+        return pipeline.compile_program(program, settings, data)
+    if data is None:
+        raise OptionError(
+            "autocast_tolerance needs data to measure on: give autocast_calibration_dataloader, "
+            "or example tensors in place of Inputs"
+        )
+    return search(pipeline.draft(program, settings, data), data).module
+
+
+class Candidate(NamedTuple):
+    plan: Plan
+    module: CompiledModule
+    kept: int  # nodes in float32 for the budget's sake
+    error: float
+
+
+def search(draft: pipeline.Draft, data: Data) -> Candidate:
+    """The candidate within the budget that keeps the fewest nodes; else the most accurate."""
+    assert draft.settings.autocast_tolerance is not None
+    return _Search(draft, data, draft.settings.autocast_tolerance).run()
+
+
+class _Search:
+    """Ranks the nodes by sensitivity, then bisects on how many of the first to keep."""
+
+    def __init__(self, draft: pipeline.Draft, data: Data, tolerance: float) -> None:
+        assert draft.plan is not None
+        self.draft, self.plan, self.data, self.tolerance = draft, draft.plan, data, tolerance
+        self.ranked = self.plan.lowered
+        self.builds = 0
+        self.best: Candidate | None = None
+
+    def run(self) -> Candidate:
+        total = len(self.ranked)
+        if not self._meets_budget(0) and total:
+            failing, passing = 0, self._rank()
+            while not (met := self._meets_budget(passing)) and passing < total:
+                failing, passing = passing, min(4 * passing, total)
+            # Within a tenth of the smallest count is near enough to save some builds.
+            while met and passing - failing > max(1, passing // 10):
+                middle = (failing + passing) // 2
+                failing, passing = (
+                    (failing, middle) if self._meets_budget(middle) else (middle, passing)
+                )
+        assert self.best is not None
+        _, module, kept, error = self.best
+        outcome = f"error {error:.3g} on {module.executor}, with {kept} more nodes in float32"
+        if error > self.tolerance:
+            hint = (
+                ""
+                if self.draft.settings.disable_tf32
+                else "; disable_tf32 makes float32 more exact"
+            )
+            warn(
+                f"autocast_tolerance={self.tolerance:g} cannot be met: the best is {outcome}{hint}"
+            )
+        verdict = "met" if error <= self.tolerance else "NOT met"
+        note = f"budget {self.tolerance:g} {verdict}: {outcome}, after {self.builds} builds"
+        assert module.precisions is not None
+        module.precisions = dataclasses.replace(module.precisions, notes=(*self.plan.notes, note))
+        return self.best
+
+    def _rank(self) -> int:
+        """Order the nodes, and guess how many must be kept."""
+        settings = self.draft.settings
+        in_half = self.plan.low == torch.float16 and not settings.use_fp32_acc
+        with pipeline.plain_torch(self.draft.program.device):
+            shares = sensitivity.shares(self.draft.pure, self.plan, self.data, in_half)
+        self.ranked = sorted(shares, key=shares.__getitem__, reverse=True)
+        tails = itertools.accumulate(shares[node] for node in reversed(self.ranked))
+        return max(1, sum(math.sqrt(tail) > self.tolerance for tail in tails))
+
+    def _meets_budget(self, count: int) -> bool:
+        plan = self.plan.keeping(self.ranked[:count], "needed for the error budget")
+        module = pipeline.finish(dataclasses.replace(self.draft, plan=plan))
+        batches = accuracy.errors(self.draft, module, self.data)
+        error = max(max(batch, default=0.0) for batch in batches)
+        self.builds += 1
+        found = Candidate(plan, module, count, error)
+        self.best = min(self.best or found, found, key=self._demerit)
+        return error <= self.tolerance
+
+    def _demerit(self, candidate: Candidate) -> tuple[float, int]:
+        return max(candidate.error, self.tolerance), candidate.kept
