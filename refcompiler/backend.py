@@ -43,7 +43,8 @@ def backend(
         wrapper = sys._getframe(1).f_locals.get("self")
         if isinstance(wrapper, torch._TorchCompileWrapper):
             wrapper.kwargs["options"] = {**options, LOADER: loader}
-    dispatcher = Dispatcher(DynamoGraph(gm), Settings.from_options(options), loader)
+    graph = DynamoGraph(gm)
+    dispatcher = Dispatcher(graph, Settings.from_options(options), loader)
 
     def run(*args: Any) -> Any:
         selected = dispatcher.select(args)
@@ -52,7 +53,10 @@ def backend(
         module, inputs, key = selected
         if (observed := _observer.get()) is not None:
             observed[module] = None
-        return module.run(inputs, key)
+        outputs = module.run(inputs, key)
+        if graph.grad_mode is not None:
+            torch.set_grad_enabled(graph.grad_mode)
+        return outputs
 
     return run
 

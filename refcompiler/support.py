@@ -71,6 +71,8 @@ def refusal(node: Node, settings: Settings) -> str | None:
         return refusal(node.all_input_nodes[0], settings)
     if reason := exclusion(node, settings):
         return reason
+    if graphs.is_random(node):
+        return "draws random numbers"
     if not any(op in registry.CONVERTERS for op in overloads(node)):
         return str(node.meta.get(graphs.OBSTACLE, "no converter"))
     if "val" not in node.meta:
@@ -78,8 +80,6 @@ def refusal(node: Node, settings: Settings) -> str | None:
         return "writes to its argument" if graphs.may_write(node) else None
     if not isinstance(node.target, OpOverload):
         return "not an ATen overload"
-    if graphs.is_random(node):
-        return "draws random numbers"
     return _check(node, registry.CONVERTERS[node.target], settings)
 
 

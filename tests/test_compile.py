@@ -286,3 +286,18 @@ def test_the_simulator_shows_a_wrong_converter(monkeypatch):
         registry.CONVERTERS, aten.sin.default, registry.CONVERTERS[aten.cos.default]
     )
     torch.testing.assert_close(build(torch.sin, X)(X), X.cos())
+
+
+def test_a_compiled_module_cannot_be_converted():
+    compiled = build(conv_net(), X)
+    assert compiled.eval().to("cpu").float() is compiled
+    with pytest.raises(RefCompilerError, match="cannot be converted to torch.float16"):
+        compiled.half()
+
+
+def test_a_model_made_and_compiled_under_inference_mode():
+    with torch.inference_mode():
+        model, x = conv_net(), X + 1
+        compiled = build(model, x)
+        assert_close_at_tf32(compiled(x), model(x))
+    assert_close_at_tf32(compiled(X), model(X))

@@ -145,3 +145,18 @@ def test_explain_covers_every_graph_that_ran():
 def test_require_full_compilation_raises_our_own_error():
     with pytest.raises(RefCompilerError, match="float64"):
         lazily(Broken(), require_full_compilation=True)(X.double())
+
+
+def test_grad_modes_inside_a_graph():
+    def model(x):
+        with torch.inference_mode():
+            y = x.sin()
+        torch.set_grad_enabled(False)
+        return y + x
+
+    compiled = lazily(model)
+    for _ in range(2):
+        with torch.enable_grad():
+            result = compiled(X)
+            assert not torch.is_grad_enabled()
+        torch.testing.assert_close(result, X.sin() + X)

@@ -23,23 +23,18 @@ def apply(pure: Pure, plan: Plan, tracer: SubgraphTracer) -> tuple[Pure, Precisi
     """A copy of the graph with the casts in it, and what each node ended up in."""
     caster = _Caster(tracer)
     choices = _sparing_views(plan, tracer)
-    rows = []
+    rows: dict[str, Row] = {}
     for node in pure.graph.nodes:
         if node.op == "output":
             break
         copy = caster.add(node, choices.get(node))
         if node in choices:
             dtype = (floats_in([copy]) or floats_in(copy.all_input_nodes))[0].dtype
-            choice = choices[node]
-            rows.append(
-                Row(
-                    graphs.origin_name(node),
-                    graphs.op_name(node),
-                    graphs.place(node),
-                    dtype,
-                    choice.reason,
-                    choice.multiply_adds,
-                )
+            # An exported node may have become several by now. The last one makes its result.
+            name, choice = graphs.origin_name(node), choices[node]
+            work = choice.multiply_adds + (rows[name].multiply_adds if name in rows else 0)
+            rows[name] = Row(
+                name, graphs.op_name(node), graphs.place(node), dtype, choice.reason, work
             )
     results, updates = graphs.outputs(pure.graph)
     restored = caster.restored
@@ -52,7 +47,7 @@ def apply(pure: Pure, plan: Plan, tracer: SubgraphTracer) -> tuple[Pure, Precisi
     graphs.remove_dead_code(caster.graph)
     state = [tensor.clone() for tensor in pure.state]
     return dataclasses.replace(pure, graph=caster.graph, state=state), PrecisionReport(
-        plan.low, rows, plan.notes
+        plan.low, [*rows.values()], plan.notes
     )
 
 

@@ -46,6 +46,9 @@ class DynamoGraph:
         }
         self.weights = [index for index, node in enumerate(self.inputs) if _is_weight(node)]
         self.ends_the_frame = _ends_the_frame(module)
+        # The grad mode that the graph leaves behind, if it sets one.
+        switches = module.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
+        self.grad_mode = bool(switches[-1].args[0]) if switches else None
         self.has_batch_norm = any("running_mean" in node.name for node in self.inputs)
         self.floats = [index for index, node in enumerate(self.inputs) if _is_float(node)]
 

@@ -54,8 +54,9 @@ def choose_device(weights: Iterable[Any], inputs: Iterable[Any]) -> torch.device
 def export(module: nn.Module, examples: Examples, device: torch.device | None) -> ExportedProgram:
     leaves, spec = pytree.tree_flatten(examples)
     device = device or choose_device(weights_of(module), leaves)
-    if any(weight.device != device for weight in weights_of(module)):
-        module = copy.deepcopy(module).to(device)
+    if any(weight.device != device or weight.is_inference() for weight in weights_of(module)):
+        with torch.inference_mode(False):
+            module = copy.deepcopy(module).to(device)
     ranged = [leaf for leaf in leaves if isinstance(leaf, Input) and isinstance(leaf.shape, dict)]
     # A size of 1 would be traced as a constant, so it is raised to 2. That may break a relation
     # between inputs, which the largest shapes keep.

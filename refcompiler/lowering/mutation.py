@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from refcompiler import graphs, support
+from refcompiler import graphs, support, symbols
 from refcompiler.graphs import aten
 from refcompiler.lowering import subgraphs
 from refcompiler.lowering.subgraphs import SubgraphTracer
@@ -64,8 +64,9 @@ def written(node: Node) -> list[Node]:
 
 
 def functionalize(source: Graph, tracer: SubgraphTracer, settings: Settings) -> Pure:
-    for node in source.nodes:
+    for node in list(source.nodes):
         _replace_in_place_view(node)
+        _separate_views(node, tracer)
     if not any(written(node) for node in source.nodes):
         source.output_node().args = ((graphs.outputs(source), ()),)
         return Pure(source, [], [])
@@ -78,6 +79,21 @@ def _replace_in_place_view(node: Node) -> None:
         view = _out_of_place(node.target)
         if view is not None and view.is_view:
             node.target = view
+
+
+def _separate_views(node: Node, tracer: SubgraphTracer) -> None:
+    """Take apart an op such as `broadcast_tensors`, so that each view has one parent."""
+    operands = node.all_input_nodes
+    if not graphs.used_results(node) or len(graphs.tensors_in(graphs.value(operands))) < 2:
+        return
+    if tracer.viewed(node) and not symbols.depends_on_data(graphs.value(node)):
+        parts = tracer.trace(subgraphs.call(node), operands, pure=True)
+        with node.graph.inserting_before(node):
+            results = graphs.inline(node.graph, parts, operands, node)
+        for reader in list(node.users):
+            reader.replace_all_uses_with(results[reader.args[1]])
+            node.graph.erase_node(reader)
+        node.graph.erase_node(node)
 
 
 @functools.cache

@@ -21,6 +21,11 @@ _DROPOUTS = {
     for kind in ("", "feature_", "alpha_", "feature_alpha_")
 }
 
+_UNDECLARED_VIEWS = {
+    graphs.aten._unsafe_view.default,
+    graphs.aten.unsafe_split.Tensor,
+    graphs.aten.unsafe_split_with_sizes.default,
+}
 CONVOLUTIONS = {getattr(graphs.aten, f"conv{count}d").default for count in (1, 2, 3)}
 
 
@@ -97,7 +102,7 @@ class SubgraphTracer:
             given = graphs.arguments(node)
             return None if given["train"] and given["p"] else given["input"]
         if op in CONVOLUTIONS or not is_composite(op):
-            return node.all_input_nodes[0] if op.is_view else None
+            return node.all_input_nodes[0] if op.is_view or op in _UNDECLARED_VIEWS else None
         # Whether `reshape`, `to` or `dropout` copies depends on its arguments.
         key = signature(node)
         if key not in self._aliases:

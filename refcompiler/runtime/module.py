@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 from refcompiler import graphs
 from refcompiler.autocast.report import PrecisionReport
-from refcompiler.errors import InputError
+from refcompiler.errors import InputError, OptionError
 from refcompiler.export.program import Program
 from refcompiler.lowering import Lowered
 from refcompiler.partitioning import SupportSummary
@@ -130,6 +130,17 @@ class CompiledModule(nn.Module):
             if written != other and _overlap(tensors[written], tensors[other]):
                 return written, other
         return None
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        """`to`, `cuda`, `half` and the like. Engines cannot follow them, so they must be idle."""
+        dtypes = [slot.dtype for slot in self.signature.slots if slot.dtype is not None]
+        for probe in (torch.empty(0, dtype=dtype, device=self.device) for dtype in dtypes):
+            if ((moved := fn(probe)).dtype, moved.device) != (probe.dtype, probe.device):
+                raise OptionError(
+                    f"a compiled module cannot be converted to {moved.dtype} on {moved.device}; "
+                    "convert the model, then compile it"
+                )
+        return self
 
     def extra_repr(self) -> str:
         return f"executor={self.executor}, device={self.device}"
