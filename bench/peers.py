@@ -128,9 +128,7 @@ def main():
             process.start()
         for process in processes:
             process.join()
-        print(
-            f"{torch.cuda.get_device_name()}, torch {torch.__version__}, batch 1, float16 or autocast to it"
-        )
+        print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, float16, batch 1")
         print(f"Median of {CALLS} synchronised calls; error is relative to eager's output")
         for build, contestant in jobs:
             row = shared[2].get((build.__name__, contestant.__name__), "crashed")

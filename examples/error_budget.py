@@ -60,7 +60,6 @@ for name, kind in {
         if line.startswith("Autocast") or "TensorRT segment" in line:
             print(f"  {line}")
     print(f"  error {error:.1e}; on other sentences {worst_error(compiled, model, [held_out]):.1e}")
-    print(
-        f"  plain .half() in eager: {worst_error(copy.deepcopy(model).half(), model, calibration):.1e}"
-    )
+    halved = copy.deepcopy(model).half()
+    print(f"  plain .half() in eager: {worst_error(halved, model, calibration):.1e}")
     assert error <= BUDGET

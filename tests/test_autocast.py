@@ -72,7 +72,7 @@ def test_weights_are_cast_at_compile_time_and_each_input_once():
 
 def test_the_runtime_still_checks_the_callers_dtype():
     with pytest.raises(
-        RefCompilerError, match="has dtype torch.float16, but was compiled for torch.float32"
+        RefCompilerError, match=r"has dtype torch\.float16, but was compiled for torch\.float32"
     ):
         mixed(torch.sin, X)(X.half())
 

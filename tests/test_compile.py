@@ -291,7 +291,7 @@ def test_the_simulator_shows_a_wrong_converter(monkeypatch):
 def test_a_compiled_module_cannot_be_converted():
     compiled = build(conv_net(), X)
     assert compiled.eval().to("cpu").float() is compiled
-    with pytest.raises(RefCompilerError, match="cannot be converted to torch.float16"):
+    with pytest.raises(RefCompilerError, match=r"cannot be converted to torch\.float16"):
         compiled.half()
 
 

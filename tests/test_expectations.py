@@ -43,6 +43,7 @@ def test_the_lines_that_apply(tmp_path, content):
     [
         ("a/four", "expected a case id, an outcome and a reason"),
         ("a/four broken why", "'broken' is not one of passed, fallback"),
+        ("a/* wrong why", "'a/\\*' is not a case id"),
         ("a/four wrong", "a/four has no reason"),
         ("a/four wrong [gpu] why", "'gpu' is not like device=cuda"),
         ("a/four wrong [device=cpu why", "qualifiers go in one pair"),

@@ -46,14 +46,11 @@ def _is_capturable(node: Node, device: torch.device) -> bool:
     if "index" in op.name() and any(x.dtype in (torch.bool, torch.uint8) for x in operands[1:]):
         return False  # a mask is first turned into positions, on the host's orders
     plain = {torch.Tag.core, torch.Tag.pointwise}.intersection(op.tags) or op.is_view
-    return op.namespace == "aten" and bool(plain or op in registry.CONVERTERS or _is_common(op))
+    known = op in registry.CONVERTERS or op.overloadpacket.__name__ in _COMMON
+    return op.namespace == "aten" and bool(plain or known)
 
 
-def _is_common(op: OpOverload) -> bool:
-    """Composite ops that are often left to PyTorch whole."""
-    return op.overloadpacket.__name__ in _COMMON
-
-
+# Composite ops that are often left to PyTorch whole.
 _COMMON = frozenset(
     """
     adaptive_avg_pool2d batch_norm conv1d conv2d conv3d conv_transpose2d dropout group_norm

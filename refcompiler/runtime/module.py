@@ -149,13 +149,9 @@ class CompiledModule(nn.Module):
 def _overlap(first: torch.Tensor, second: Any) -> bool:
     if not isinstance(second, torch.Tensor) or not graphs.is_alias(first, second):
         return False
-    spans = [
-        (
-            x.data_ptr(),
-            x.data_ptr()
-            + x.element_size()
-            * sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True)),
-        )
-        for x in (first, second)
-    ]
-    return spans[0][0] <= spans[1][1] and spans[1][0] <= spans[0][1]
+    return first.data_ptr() <= _last_address(second) and second.data_ptr() <= _last_address(first)
+
+
+def _last_address(x: torch.Tensor) -> int:
+    offset = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+    return x.data_ptr() + offset * x.element_size()

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
+CASE_ID = re.compile(r"[\w./+=,-]+")
 TIERS = ("quick", "standard", "full")
 
 
@@ -177,7 +178,7 @@ class Cases:
         case = Case(f"{self.area}/{name}".replace("torch.", ""), model, args, **fields)
         if case.id in self.by_id:
             raise ValueError(f"two cases have the id {case.id}")
-        if not re.fullmatch(r"[\w./+=,-]+", case.id):
+        if not CASE_ID.fullmatch(case.id):
             raise ValueError(f"the case id {case.id!r} may hold only letters, digits and _./+=,-")
         if case.tier not in TIERS:
             raise ValueError(f"case {case.id} has the tier {case.tier!r}, not one of {TIERS}")

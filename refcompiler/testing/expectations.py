@@ -13,6 +13,7 @@ from packaging.specifiers import InvalidSpecifier, Specifier
 from packaging.version import InvalidVersion, Version
 
 from refcompiler.errors import RefCompilerError
+from refcompiler.testing.cases import CASE_ID
 from refcompiler.testing.outcomes import Outcome
 
 _LINE = re.compile(r"(\S+)\s+([^\s\[]+)\s*(?:\[([^\]]*)\])?\s*(.*)")
@@ -61,6 +62,8 @@ def _parse(line: str, facts: Mapping[str, str]) -> tuple[str, Expectation, list[
     if match is None:
         raise ValueError("expected a case id, an outcome and a reason")
     case_id, outcome, qualifiers, reason = match.groups()
+    if not CASE_ID.fullmatch(case_id):
+        raise ValueError(f"{case_id!r} is not a case id")
     allowed = [known.value for known in Outcome if known is not Outcome.SKIPPED]
     if outcome.lower() not in allowed:
         raise ValueError(f"{outcome!r} is not one of {', '.join(allowed)}")
