@@ -16,8 +16,16 @@ def steps(x, dim=1):
     return torch.arange(x.shape[dim], device=x.device)
 
 
+def assign(x):
+    x[:, 0] = x[:, -1] * 2
+    return x
+
+
 ON_ONE_TENSOR = {
     "pointwise": lambda x: (x * 2 + 1).relu(),
+    "copy-then-reshape": lambda x: x.clone().flatten(1),
+    "chunk": lambda x: torch.mul(*x.chunk(2, dim=2)).flip(0),
+    "assign": lambda x: assign(x.clone()),
     "flatten": lambda x: (-x).flatten(0, 1),
     "reshape-by-sizes": lambda x: x.reshape(x.shape[0], x.shape[1], 2, 3).sum(2),
     "transpose-reshape": lambda x: x.transpose(0, 1).reshape(x.shape[1], -1) + 1,

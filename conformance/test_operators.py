@@ -137,6 +137,7 @@ family(
         "stack": lambda x: torch.stack([x, -x], dim=1),
         "flip": lambda x: x.flip(0, -1),
         "pad": lambda x: F.pad(x, (1, 2, -1, 0), value=3),
+        "slice_scatter": lambda x: x.slice_scatter(-x[..., :2], -1, -5, 5, 2),
         "tril": lambda x: x.tril(1),
     },
     (torch.float32, torch.float16, torch.int64),

@@ -135,7 +135,7 @@ class Training(nn.Module):
 cases.add("mutation/intermediate", lambda x: (x + 1).relu_().mul_(x), X, segments=1)
 cases.add("mutation/through-view", through_view, X, segments=1)
 cases.add("mutation/view-sees-write", view_sees_write, X, segments=1)
-cases.add("mutation/assign", assign, X, may_fall_back=True)
+cases.add("mutation/assign", assign, X, segments=1)
 cases.add("mutation/shape", lambda x: (x + 1).unsqueeze_(0).transpose_(1, 2) * 2, X, segments=1)
 cases.add("mutation/input", lambda x: x.add_(1) * 2, X, segments=1, tier="quick")
 cases.add("mutation/input-returned", lambda x: x.mul_(2), X, segments=1)

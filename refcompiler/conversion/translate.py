@@ -117,12 +117,16 @@ def _add_inputs(
         name, shape = f"input{index}", [symbols.expression(size) for size in shape]
         dims = [int(size) if size.is_Integer else -1 for size in shape]
         tensor = net.definition.add_input(name, net.library.dtypes[dtype], dims)
-        value = Value(net, net.library.checked(tensor, f"add the input {nodes[index].name}"))
+        net.library.checked(tensor, f"add the input {nodes[index].name}")
+        # Apart from the value that converters get, whose sizes may be redefined in terms of these.
+        measured = Value(net, tensor)
         for dim, size in enumerate(shape):
             if not size.is_Integer:
                 tensor.set_dimension_name(dim, str(size))  # equal names promise equal sizes
-                sizes.offer(size, functools.partial(lambda at: value.shape[at], dim))
+                sizes.offer(size, functools.partial(lambda at: measured.shape[at], dim))
         bindings.append(InputBinding(name, index, dtype, symbols.profile(shape, ranges), is_size))
+        value = Value(net, tensor)
+        value.sizes = lambda: list(map(sizes, shape))
         return value
 
     examples = graphs.value(list(nodes))

@@ -67,6 +67,20 @@ def slice_(net: Network, x: Value, dim: int, start: "Size | None", end: Any, ste
     return x.narrow(dim, net.maximum(first, 0), net.shape[dim], step)
 
 
+@converter(aten.slice_scatter.default)
+def slice_scatter(
+    net: Network, x: Value, source: Value, dim: int, start: "Size | None", end: Any, step: Size
+) -> Value:
+    """Stretch the source to the whole dimension, and select from it where the slice lies."""
+    dim %= x.rank
+    first = net.maximum(0 if start is None else _position(net, start, x.shape[dim]), 0)
+    offsets = net.iota(x.shape[dim]) - first
+    picks = offsets // step
+    inside = (offsets > -1) & (picks < source.shape[dim]) & (picks * step).equals(offsets)
+    stretched = net.layer("gather", source.to(x.dtype), net.where(inside, picks, 0), dim)
+    return net.where(inside.reshape([x.shape[dim], *[1] * (x.rank - dim - 1)]), stretched, x)
+
+
 @converter(aten.select.int)
 def select(net: Network, x: Value, dim: int, index: Size) -> Value:
     return x.narrow(dim, _position(net, index, x.shape[dim]), 1).reshape(net.shape)
