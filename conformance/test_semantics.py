@@ -70,7 +70,7 @@ ALIASING = {
     "split-outputs": lambda x: (x + 1).split(2),
     "equal-outputs-are-apart": lambda x: (x + 1, x + 1),
     "neutral-ops-copy": lambda x: (x * 1, x + 0, x.clone(), torch.cat([x])),
-    "idle-ops-do-not-copy": lambda x: (x.contiguous(), x.float(), F.dropout(x, training=False), -x),
+    "idle-ops-do-not-copy": lambda x: (x.contiguous(), x.float(), -x),
     "views-of-two-tensors": lambda x: torch.broadcast_tensors((x + 1)[:, :1], x),
     "undeclared-views": lambda x: torch.unsafe_split(x, 2),
     "constant-output": lambda x: (x + 1, torch.ones(3, device=x.device)),

@@ -133,3 +133,9 @@ def test_a_custom_op_that_writes_to_its_argument():
         return y - before
 
     torch.testing.assert_close(build(model, X)(X), model(X))
+
+
+def test_idle_dropout_returns_its_input_as_eager_does():
+    """PyTorch does not promise it, and AOTAutograd copies, so this is no conformance case."""
+    compiled = build(lambda x: (F.dropout(x, training=False), -x), X)
+    assert compiled(X)[0].data_ptr() == X.data_ptr()
