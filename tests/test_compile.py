@@ -10,8 +10,9 @@ from torch import nn
 from torch.export import Dim
 
 import refcompiler
-from refcompiler import Input, RefCompilerError, RefCompilerWarning, registry
+from refcompiler import Input, RefCompilerError, RefCompilerWarning, graphs, registry
 from refcompiler.conversion import library
+from refcompiler.export.program import flatten, move
 from refcompiler.runtime import assembly
 
 from .models import (
@@ -301,3 +302,13 @@ def test_a_model_made_and_compiled_under_inference_mode():
         compiled = build(model, x)
         assert_close_at_tf32(compiled(x), model(x))
     assert_close_at_tf32(compiled(X), model(X))
+
+
+def test_a_graph_moves_to_another_device_with_its_weights_and_factories():
+    model = nn.Sequential(conv_net(), Function(lambda x: x + torch.ones(6, device=x.device)))
+    exported, cpu, meta = torch.export.export(model, (X,)), X.device, torch.device("meta")
+    graph = flatten(exported.module(), cpu)
+    move(graph, cpu, meta)
+    assert {x.device for x in graphs.tensors_in(graphs.value(list(graph.nodes)))} == {meta}
+    assert graphs.to_module(graph)(X.to(meta))[0].device == meta
+    assert {weight.device for weight in exported.state_dict.values()} == {cpu}
