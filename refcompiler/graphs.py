@@ -109,7 +109,10 @@ def is_random(node: Node) -> bool:
         return False
     given = arguments(node)
     switched_off = given.get("train") is False or given.get("training") is False
-    return not (switched_off or given.get("dropout_p") == 0 or given.get("dropout") == 0)
+    rates = (
+        ("dropout_p", "dropout", "p") if "dropout" in op_name(node) else ("dropout_p", "dropout")
+    )
+    return not (switched_off or any(given.get(rate) == 0 for rate in rates))
 
 
 def has_effect(node: Node) -> bool:

@@ -9,6 +9,8 @@ from torch._ops import OpOverload
 
 FLOATS = frozenset({torch.float32, torch.float16, torch.bfloat16})
 INTEGERS = frozenset({torch.int32, torch.int64})
+# TensorRT does no arithmetic in these, so they count as int32, which holds them in the network.
+SHORT_INTEGERS = frozenset({torch.uint8, torch.int8, torch.int16})
 NUMBERS = FLOATS | INTEGERS
 ANY = NUMBERS | {torch.bool}
 

@@ -92,6 +92,8 @@ def _check(node: Node, converter: registry.Converter, settings: Settings) -> str
             return "its auxiliary results are used"
         result = result[: converter.results]
     operands, results = graphs.tensors_in(arguments), graphs.tensors_in(result)
+    # An empty part of a split is a constant by now, and nothing reads it.
+    results = [tensor for tensor in results if not symbols.is_empty(tensor)] or results
     if reason := _check_sizes([arguments, result], converter):
         return reason
     for tensor in operands + results:
@@ -111,6 +113,8 @@ def _check(node: Node, converter: registry.Converter, settings: Settings) -> str
 
 def network_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which TensorRT holds a tensor."""
+    if dtype in registry.SHORT_INTEGERS:
+        return torch.int32
     return torch.float32 if dtype == torch.float64 else dtype
 
 
@@ -128,7 +132,7 @@ def _check_tensor(
         return f"TensorRT cannot compute in {tensor.dtype}"
     if tensor.dim() > MAX_RANK:
         return f"TensorRT allows at most {MAX_RANK} dimensions"
-    if any(symbols.same_size(size, 0) for size in tensor.shape):
+    if symbols.is_empty(tensor):
         return "has an empty tensor"
     return None
 

@@ -1,5 +1,6 @@
 """Symbolic sizes, as the SymPy expressions that `torch.export` attaches to a graph."""
 
+import math
 import operator
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
@@ -34,6 +35,19 @@ def expression(size: Any) -> sympy.Basic:
 def hint(size: int | torch.SymInt) -> int:
     """The value that a size had in the example, read without constraining the size."""
     return int(size.node.hint or 0) if isinstance(size, torch.SymInt) else size
+
+
+def largest(size: int | torch.SymInt) -> float:
+    """An upper bound on a size; infinity if the graph has none."""
+    if not isinstance(size, torch.SymInt):
+        return size
+    bound = size.node.shape_env.bound_sympy(size.node.expr).upper
+    return int(bound) if bound.is_Integer else math.inf
+
+
+def is_empty(tensor: torch.Tensor) -> bool:
+    """Whether a tensor has no elements, whatever the input."""
+    return any(same_size(size, 0) for size in tensor.shape)
 
 
 def same_size(left: Any, right: Any) -> bool:

@@ -3,26 +3,10 @@
 Importing this package registers the converters. It does not load TensorRT.
 """
 
-from refcompiler.conversion.converters import (
-    attention,
-    convolution,
-    creation,
-    indexing,
-    linear,
-    normalization,
-    pointwise,
-    reduction,
-    shape,
-)
+import importlib
+import pkgutil
 
-__all__ = [
-    "attention",
-    "convolution",
-    "creation",
-    "indexing",
-    "linear",
-    "normalization",
-    "pointwise",
-    "reduction",
-    "shape",
-]
+from refcompiler.conversion import converters
+
+for _family in pkgutil.iter_modules(converters.__path__):
+    importlib.import_module(f"{converters.__name__}.{_family.name}")

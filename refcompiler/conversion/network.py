@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import torch
 
 from refcompiler.conversion.library import Library
+from refcompiler.registry import SHORT_INTEGERS
 from refcompiler.settings import Settings
 from refcompiler.support import network_dtype
 
@@ -34,6 +35,9 @@ class Value:
 
     def __init__(self, net: Network, source: Any) -> None:
         self.net = net
+        self.within: torch.dtype | None = None  # a short integer whose range holds every element
+        if isinstance(source, torch.Tensor) and source.dtype in SHORT_INTEGERS:
+            source = source.int()
         self.constant: torch.Tensor | None = source if isinstance(source, torch.Tensor) else None
         self._tensor = None if self.constant is not None else source
         self._casts: dict[torch.dtype, Value] = {}
@@ -62,17 +66,23 @@ class Value:
             return self.sizes()
         whole = self.net.layer("shape", self)
         return [
-            size if size >= 0 else self.net.layer("gather", whole, self.net.constant(dim), 0)
+            size if size >= 0 else whole.take(self.net.constant(dim))
             for dim, size in enumerate(self.dims)
         ]
 
     def to(self, dtype: torch.dtype) -> Value:
-        dtype = network_dtype(dtype)
-        if dtype == self.dtype:
+        """Cast as PyTorch does. The result's `dtype` is the one that the network holds it in."""
+        dtype = torch.float32 if dtype == torch.float64 else dtype
+        if dtype in (self.dtype, self.within):
             return self
         if dtype not in self._casts:
             if self.constant is not None:
                 cast = Value(self.net, self.constant.to(dtype))
+            elif dtype in SHORT_INTEGERS:
+                whole = self.to(torch.int64) if self.dtype.is_floating_point else self
+                limits = torch.iinfo(dtype)
+                cast = (whole.to(torch.int32) - limits.min) % (1 << limits.bits) + limits.min
+                cast.within = dtype
             else:
                 cast = self.net.layer("cast", self, self.net.library.dtypes[dtype])
                 cast.sizes = lambda: self.shape
@@ -139,6 +149,22 @@ class Value:
             along([0] * rank, start), along(self.shape, length), along([1] * rank, step)
         )
 
+    def take(self, indices: Value, dim: int = 0) -> Value:
+        """Replace a dimension with those of the indices."""
+        return self.net.layer("gather", self, indices, dim % self.rank)
+
+    def along(self, dim: int, rank: int) -> Value:
+        """A vector, shaped to broadcast along one dimension of a tensor of this rank."""
+        return self.reshape([*self.shape, *[1] * (rank - 1 - dim % rank)])
+
+    def unsqueeze(self, dim: int) -> Value:
+        dim %= self.rank + 1
+        return self.reshape([*self.shape[:dim], 1, *self.shape[dim:]])
+
+    def clip(self, low: Operand, high: Operand) -> Value:
+        """A NaN becomes a bound."""
+        return self.net.elementwise("MIN", high, self.net.elementwise("MAX", low, self))
+
     def expand(self, shape: Sequence[Size]) -> Value:
         source = self.with_rank(len(shape))
         if all(
@@ -156,6 +182,16 @@ class Value:
     __floordiv__, __rfloordiv__ = _arithmetic("FLOOR_DIV"), _arithmetic("FLOOR_DIV", True)
     __and__, __or__, __xor__ = _arithmetic("AND"), _arithmetic("OR"), _arithmetic("XOR")
     __lt__, __gt__, equals = _arithmetic("LESS"), _arithmetic("GREATER"), _arithmetic("EQUAL")
+
+    def __mod__(self, divisor: Operand) -> Value:
+        """Of integers, with the divisor's sign."""
+        return self - self // divisor * divisor
+
+    def __neg__(self) -> Value:
+        return self.net.unary("NEG", self)
+
+    def __abs__(self) -> Value:
+        return self.net.unary("ABS", self)
 
     def __invert__(self) -> Value:
         return self.net.unary("NOT", self)
@@ -217,10 +253,10 @@ class Network:
         """A Python number, or a value, in a dtype."""
         if isinstance(number, Value):
             return number.to(dtype)
-        key = (repr(number), network_dtype(dtype))
+        key = (repr(number), dtype)
         if key not in self.memo:
             exact = torch.tensor(number, dtype=torch.float64 if isinstance(number, float) else None)
-            self.memo[key] = Value(self, exact.to(network_dtype(dtype)))
+            self.memo[key] = Value(self, exact).to(dtype)
         return self.memo[key]
 
     def vector(self, sizes: Sequence[Size]) -> Value:
@@ -267,6 +303,9 @@ class Network:
         return self.layer(
             "reduce", x, getattr(self.trt.ReduceOperation, op), axes(x, dims), keepdim
         )
+
+    def isnan(self, x: Value) -> Value:
+        return self.unary("ISNAN", x)
 
     def any(self, mask: Value, dims: Iterable[int], keepdim: bool) -> Value:
         return self.reduce("MAX", mask.to(torch.bool).to(torch.int32), dims, keepdim) > 0

@@ -39,7 +39,7 @@ class Sizes:
         dtype = torch.int64 if size.is_integer else torch.float32
         parts: list[Value] = [net.constant(self(part), dtype) for part in size.args]
         if kind in ("Mod", "PythonMod"):
-            return parts[0] - parts[0] // parts[1] * parts[1]
+            return parts[0] % parts[1]
         if kind in ("Pow", "PowByNatural") and size.is_integer:
             parts, kind = [parts[0]] * int(size.args[1]), "Mul"
         if kind == "OpaqueUnaryFn_sqrt":

@@ -77,7 +77,7 @@ def translate(
 def _convert(net: Network, sizes: Sizes, node: Node, read: Any) -> Any:
     entry = registry.CONVERTERS[node.target]  # type: ignore[index]
     expected = graphs.tensors_in(graphs.value(node))[: entry.results]
-    net.dtype = network_dtype(expected[0].dtype)
+    net.dtype = torch.float32 if expected[0].dtype == torch.float64 else expected[0].dtype
     net.result_shapes = lambda: [list(map(sizes, example.shape)) for example in expected]
     net.examples = graphs.value(list(graphs.arguments(node).values()))
     arguments = map_arg(list(graphs.arguments(node).values()), read)
@@ -133,6 +133,8 @@ def _add_inputs(
     for index, example in enumerate(examples):
         if isinstance(example, torch.Tensor):
             values[nodes[index]] = add(index, example.shape, network_dtype(example.dtype), False)
+            if example.dtype in registry.SHORT_INTEGERS:
+                values[nodes[index]].within = example.dtype
     for index, example in enumerate(examples):
         size = symbols.expression(example) if isinstance(example, torch.SymInt) else None
         if size is not None and size.is_Symbol and size not in sizes:

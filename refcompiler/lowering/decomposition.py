@@ -4,12 +4,10 @@ An op whose parts could not all run in TensorRT stays whole: PyTorch's own kerne
 faster and closer to eager than a mixture.
 """
 
-import functools
 import logging
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
-import torch
 from torch._ops import OpOverload
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
@@ -17,32 +15,22 @@ from torch.fx.node import map_arg
 from refcompiler import graphs, support, symbols
 from refcompiler.errors import first_line
 from refcompiler.graphs import aten
-from refcompiler.lowering import folding, rewrites, subgraphs
+from refcompiler.lowering import folding, strides, subgraphs
+from refcompiler.lowering.rewrites.table import decompositions
 from refcompiler.lowering.subgraphs import SubgraphTracer
 from refcompiler.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-# These read memory by strides, which a tensor has only in PyTorch.
-_STRIDED = {aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default}
-
-
-@functools.cache
-def _table(experimental: bool) -> dict[Any, Callable[..., Any]]:
-    core = torch._decomp._core_aten_decompositions_post_autograd()
-    others = torch._decomp.decomposition_table if experimental else {}
-    borrowed = torch._decomp.get_decompositions(rewrites.BORROWED)
-    return {**others, **core, **borrowed, **rewrites.OWN}
-
 
 class Decomposer:
     def __init__(self, tracer: SubgraphTracer, settings: Settings) -> None:
         self.tracer, self.settings = tracer, settings
-        self.table = _table(settings.enable_experimental_decompositions)
+        self.table = decompositions(settings.enable_experimental_decompositions)
         self.expansions: dict[Hashable, Graph | str | None] = {}
 
     def run(self, source: Graph) -> Graph:
-        self._pin_strided_views(source)
+        strides.resolve(source, self.tracer, self.settings)
         folding.fold_constants(source)
         graph = Graph()
         copies: dict[Node, Any] = {}
@@ -61,14 +49,6 @@ class Decomposer:
     def can_accelerate(self, node: Node) -> bool:
         """Whether a node will run in TensorRT, whole or in parts."""
         return not support.refusal(node, self.settings) or isinstance(self._expansion(node), Graph)
-
-    def _pin_strided_views(self, graph: Graph) -> None:
-        for node in graph.nodes:
-            if node.target in _STRIDED:
-                view = node.all_input_nodes[0]
-                while parent := self.tracer.viewed(view):
-                    view.meta[graphs.PINNED] = "as_strided reads the memory behind it"
-                    view = parent
 
     def _expansion(self, node: Node) -> Graph | str | None:
         """A node's parts, or what keeps them out of TensorRT, or None if it needs or has none."""
@@ -91,6 +71,9 @@ class Decomposer:
     def _expand(self, node: Node, used: set[int] | None) -> Graph | str | None:
         def decomposed(*args: Any, **kwargs: Any) -> Any:
             op: Any = node.target
+            args = tuple(
+                list(arg) if isinstance(arg, list) else arg for arg in args
+            )  # FX froze them
             result = self.table[op](*args, **kwargs) if op in self.table else NotImplemented
             if result is NotImplemented:
                 result = op(*args, **kwargs)  # tracing takes a composite op apart
@@ -104,6 +87,8 @@ class Decomposer:
             )
         except subgraphs.NarrowsShapes as condition:
             return f"its decomposition holds only for some sizes ({condition})"
+        except NotImplementedError as limit:
+            return str(limit).partition("\n")[0]
         except Exception as error:
             logger.debug("decomposing %s failed", graphs.describe(node), exc_info=True)
             return f"its decomposition failed with {first_line(error)}"

@@ -13,12 +13,15 @@ _MAX_GROWTH = 1 << 20
 
 def fold_constants(graph: Graph) -> None:
     """Fold in place, and remove dead code."""
+    _replace_empty_tensors(graph)
     graphs.remove_dead_code(graph)
     for node in list(graph.nodes):
         if node.users and _is_foldable(node):
             operands = node.all_input_nodes
             args, kwargs = map_arg((node.args, node.kwargs), graphs.constant_of)
             result = node.target(*args, **kwargs)
+            if "empty" in graphs.op_name(node):
+                result.zero_()  # or an engine would store whatever this process left in memory
             for reader in [node] if isinstance(result, torch.Tensor) else list(node.users):
                 tensor = result if reader is node else result[reader.args[1]]
                 with graph.inserting_before(node):
@@ -31,6 +34,22 @@ def fold_constants(graph: Graph) -> None:
                 if not operand.users:
                     del operand.meta[graphs.ATTRIBUTE]  # frees each intermediate as we go
                     graph.erase_node(operand)
+
+
+def _replace_empty_tensors(graph: Graph) -> None:
+    """A tensor with no elements is known from its shape alone."""
+    for node in graph.nodes:
+        example = graphs.value(node)
+        if node.op == "get_attr" or not node.users or not isinstance(example, torch.Tensor):
+            continue
+        if (
+            example.layout == torch.strided
+            and not symbols.symbols_in(example)
+            and not example.numel()
+        ):
+            empty = torch.empty(example.shape, dtype=example.dtype, device=example.device)
+            with graph.inserting_before(min(node.users)):
+                node.replace_all_uses_with(graphs.add_constant(graph, empty, example))
 
 
 def _is_foldable(node: Node) -> bool:

@@ -4,6 +4,7 @@ Each function reads a layer's attributes and returns the computation, which outl
 tests/test_simulator_against_engine.py holds every one against the real engine.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Compute = Callable[..., Tensor]
+Compute = Callable[..., Any]
 
 LAYERS: dict[str, tuple[str, Callable[..., Compute]]] = {}
 
@@ -34,6 +35,15 @@ def _dims(mask: int) -> list[int]:
 def _require(condition: bool, what: str) -> None:
     if not condition:
         raise RuntimeError(what)
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """A float that is out of an integer's range saturates. A NaN is 0 in int32, and least in int64."""
+    if not x.is_floating_point() or dtype not in (torch.int32, torch.int64):
+        return x.to(dtype)
+    limits, x = torch.iinfo(dtype), x.double()
+    x = x.nan_to_num(0 if dtype == torch.int32 else limits.min).clamp(min=limits.min)
+    return torch.where(x >= limits.max, limits.max, x.to(dtype))
 
 
 def _as_tf32(x: Tensor) -> Tensor:
@@ -111,6 +121,8 @@ def elementwise(layer: Any) -> Compute:
 @_layer("UNARY", "IUnaryLayer")
 def unary(layer: Any) -> Compute:
     name = layer.op.name.lower()
+    if name == "sign":
+        return lambda x: torch.where(x.isnan(), x, x.sign())
     return getattr(torch, {"recip": "reciprocal", "not": "logical_not"}.get(name, name))
 
 
@@ -200,6 +212,27 @@ def gather(layer: Any) -> Compute:
     return compute
 
 
+@_layer("SCATTER", "IScatterLayer")
+def scatter(layer: Any) -> Compute:
+    _require(layer.mode.name == "ND", "only an ND scatter can be simulated")
+    return lambda x, indices, updates: x.index_put(indices.unbind(-1), updates)
+
+
+@_layer("RESIZE", "IResizeLayer")
+def resize(layer: Any) -> Compute:
+    rules = layer.resize_mode, layer.coordinate_transformation, layer.nearest_rounding
+    plain = [rule.name for rule in rules] == ["NEAREST", "ASYMMETRIC", "FLOOR"]
+    _require(plain and layer.num_inputs == 1, "only a plain nearest resize can be simulated")
+    scales = list(layer.scales)
+
+    def compute(x: Tensor) -> Tensor:
+        for dim, scale in enumerate(scales):
+            x = x.index_select(dim, (torch.arange(int(x.shape[dim] * scale)) / scale).long())
+        return x
+
+    return compute
+
+
 @_layer("FILL", "IFillLayer")
 def fill(layer: Any) -> Compute:
     _require(layer.operation.name == "LINSPACE", "only a LINSPACE fill can be simulated")
@@ -213,6 +246,7 @@ def _skipping_nan(x: Tensor, neutral: float) -> Tensor:
 _REDUCTIONS: dict[str, Compute] = {
     "SUM": torch.sum,
     "AVG": torch.mean,
+    "PROD": lambda x, dims, keep: functools.reduce(lambda y, d: y.prod(d, keep), dims[::-1], x),
     "MAX": lambda x, *how: torch.amax(_skipping_nan(x, -math.inf), *how),
     "MIN": lambda x, *how: torch.amin(_skipping_nan(x, math.inf), *how),
 }
@@ -222,6 +256,18 @@ _REDUCTIONS: dict[str, Compute] = {
 def reduce(layer: Any) -> Compute:
     function, dims, keep = _REDUCTIONS[layer.op.name], _dims(layer.axes), layer.keep_dims
     return lambda x: function(x, dims, keep)
+
+
+@_layer("TOPK", "ITopKLayer")
+def topk(layer: Any) -> Compute:
+    [dim], largest, fixed = _dims(layer.axes), layer.op.name == "MAX", layer.k
+
+    def compute(x: Tensor, k: Tensor | int = fixed) -> tuple[Tensor, ...]:
+        x = _skipping_nan(x, -math.inf if largest else math.inf)
+        ranked = x.sort(dim=dim, descending=largest, stable=True)
+        return tuple(part.narrow(dim, 0, int(k)) for part in ranked)
+
+    return compute
 
 
 @_layer("CUMULATIVE", "ICumulativeLayer")
@@ -287,6 +333,27 @@ def convolution(layer: Any, kernel: Tensor | None = None, bias: Tensor | None = 
 
         result = _accumulate(over, weight.shape[1], math.prod(window), x.dtype)
         return result if bias is None else result + bias.float().view(-1, *[1] * len(window))
+
+    return compute
+
+
+@_layer("DECONVOLUTION", "IDeconvolutionLayer")
+def deconvolution(layer: Any, kernel: Tensor | None = None) -> Compute:
+    window, maps, groups = tuple(layer.kernel_size_nd), layer.num_output_maps, layer.num_groups
+    stride, dilation, padding = tuple(layer.stride_nd), tuple(layer.dilation_nd), _padding(layer)
+    spread = {2: F.conv_transpose2d, 3: F.conv_transpose3d}[len(window)]
+
+    def compute(x: Tensor, given: Tensor | None = kernel) -> Tensor:
+        assert given is not None
+        weight = _as_tf32(given.reshape(groups, -1, maps // groups, *window))
+        grouped = _as_tf32(x).unflatten(1, (groups, -1))
+
+        def over(part: slice) -> Tensor:
+            operands = grouped[:, :, part].flatten(1, 2), weight[:, part].flatten(0, 1)
+            return spread(*operands, None, stride, 0, 0, groups, dilation)
+
+        result = _accumulate(over, weight.shape[1], math.prod(window), x.dtype)
+        return F.pad(result, [-size for size in padding])
 
     return compute
 

@@ -39,7 +39,9 @@ class Simulator:
                 result = step.compute(*(tensors[name] if name else None for name in step.inputs))
             except (RuntimeError, IndexError) as error:
                 raise TensorRTError(f"simulated layer {step.name}: {first_line(error)}") from error
-            tensors[step.output] = result.to(step.dtype)
+            results = result if isinstance(result, tuple) else (result,)
+            for (name, dtype), part in zip(step.outputs.items(), results, strict=True):
+                tensors[name] = simulated_layers.cast(part, dtype)
             for name in step.frees:
                 del tensors[name]
         return [
@@ -55,17 +57,17 @@ class _Step:
         class_name, prepare = simulated_layers.LAYERS[self.kind]
         sources = [layer.get_input(index) for index in range(layer.num_inputs)]
         self.inputs = [None if source is None else source.name for source in sources]
-        self.output = layer.get_output(0).name
-        self.dtype = net.library.torch_dtypes[layer.get_output(0).dtype]
+        results = map(layer.get_output, range(layer.num_outputs))
+        self.outputs = {result.name: net.library.torch_dtypes[result.dtype] for result in results}
         self.frees: list[str] = []
         layer.__class__ = getattr(net.trt, class_name)  # exposes the attributes of its kind
         weights = net.layer_weights.get(self.name, [])
-        self.compute: Callable[..., torch.Tensor] = prepare(layer, *weights)
+        self.compute: Callable[..., Any] = prepare(layer, *weights)
 
 
 def _in_order(steps: list[_Step]) -> list[_Step]:
     """A layer may have been given an input that was added after it."""
-    makers = {step.output: step for step in steps}
+    makers = {name: step for step in steps for name in step.outputs}
     ordered: dict[_Step, None] = {}
 
     def visit(step: _Step) -> None:

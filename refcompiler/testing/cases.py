@@ -112,6 +112,8 @@ class Case:
     in_pytorch: Collection[str] = ()  # ops that must run in PyTorch, and in no segment
     accelerated: Collection[str] = ()  # ops that must be in a segment
     may_fall_back: bool = False  # other ops may run in PyTorch too
+    needs: Collection[str] = ()  # optional packages, without which it is skipped
+    link: str = ""  # the public bug report that it is modelled on
 
     @property
     def leaves(self) -> list[Any]:
@@ -167,15 +169,33 @@ def _randomize_norm(module: nn.Module) -> None:
                 nn.init.uniform_(tensor, *((0.5, 1.5) if scales else (-0.3, 0.3)))
 
 
+@dataclasses.dataclass(frozen=True)
+class Deferred:
+    """A case that is too costly to make during collection. `make` may raise `SkipTest`."""
+
+    id: str
+    tier: str
+    make: Callable[[str, torch.device], Case]  # from its id, for a device
+
+
 class Cases:
     """The cases of one area. The plugin collects every instance in a conformance module."""
 
     def __init__(self, area: str) -> None:
         self.area = area
-        self.by_id: dict[str, Case] = {}
+        self.by_id: dict[str, Case | Deferred] = {}
 
     def add(self, name: str, model: Net | Callable[..., Any], *args: Any, **fields: Any) -> None:
-        case = Case(f"{self.area}/{name}".replace("torch.", ""), model, args, **fields)
+        self._keep(Case(f"{self.area}/{name}".replace("torch.", ""), model, args, **fields))
+
+    def defer(self, name: str, make: Callable[[str, torch.device], Case], tier: str) -> None:
+        self._keep(Deferred(f"{self.area}/{name}", tier, make))
+
+    def get(self, case_id: str, device: torch.device) -> Case:
+        case = self.by_id[case_id]
+        return case.make(case_id, device) if isinstance(case, Deferred) else case
+
+    def _keep(self, case: Case | Deferred) -> None:
         if case.id in self.by_id:
             raise ValueError(f"two cases have the id {case.id}")
         if not CASE_ID.fullmatch(case.id):

@@ -61,31 +61,23 @@ def pytest_pycollect_makeitem(collector: pytest.Collector, name: str, obj: objec
         cases = [(f"{obj.area}/{m.removeprefix('test_')}", m, obj.tier) for m in methods]
     else:
         return None
-    module = collector.obj.__name__  # type: ignore[attr-defined]
-    return [
-        CaseItem.from_parent(
-            collector, name=case_id, tier=tier, job={"module": module, "holder": name, "name": key}
-        )
-        for case_id, key, tier in cases
-    ]
-
-
-def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    module, config = collector.obj.__name__, collector.config  # type: ignore[attr-defined]
     tiers = TIERS[: TIERS.index(config.getoption("tier")) + 1]
     # A case that is named on the command line runs whatever its tier.
     named = {argument.partition("::")[2] for argument in config.args}
-
-    def wanted(item: pytest.Item) -> bool:
-        return not isinstance(item, CaseItem) or item.tier in tiers or item.name in named
-
-    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
-    items[:] = filter(wanted, items)
+    return [
+        CaseItem.from_parent(
+            collector, name=case_id, job={"module": module, "holder": name, "name": key}
+        )
+        for case_id, key, tier in cases
+        if tier in tiers or case_id in named
+    ]
 
 
 class CaseItem(pytest.Item):
-    def __init__(self, *, tier: str, job: dict[str, str], **arguments: Any) -> None:
+    def __init__(self, *, job: dict[str, str], **arguments: Any) -> None:
         super().__init__(**arguments)
-        self.tier, self.job = tier, job
+        self.job = job
 
     def runtest(self) -> None:
         run: Any = self.config.pluginmanager.get_plugin("refcompiler-run")

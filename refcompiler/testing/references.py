@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _PRODUCT = re.compile(
-    r"^(add|badd|addb)?b?mm$|^(add)?mv$|^v?dot$|convolution|attention|rnn|lstm|transformer|linear"
+    r"^(add|badd|addb)?b?mm$|^(add)?mv$|^v?dot$|convolution|attention|rnn|lstm|gru|transformer|^_?(tri)?linear"
 )
 _SUM = re.compile(r"^(nan|cum)?sum$|^mean$|^trace$|avg_pool")
 

@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import importlib.util
 import traceback
 import unittest
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.utils import _pytree as pytree
@@ -28,12 +30,15 @@ def run_case(case: Case, adapter: Adapter, device: torch.device) -> Result:
     doors = [door for door in adapter.doors if door == TORCH_COMPILE or not case.breaks_graph]
     if reason := _unclaimed(case, adapter) or (not doors and "graph breaks"):
         return Result(Outcome.SKIPPED, f"{adapter.name} does not claim {reason}")
+    if missing := [package for package in case.needs if not importlib.util.find_spec(package)]:
+        return Result(Outcome.SKIPPED, f"needs the package {', '.join(missing)}")
     oracle = oracle_for(case, adapter, device)
     results = []
     for door in doors:
         result = attempt(functools.partial(_through, door, case, adapter, device, oracle))
         label = f"[{door}] " if len(adapter.doors) > 1 and result.message else ""
-        results.append(Result(result.outcome, label + result.message))
+        link = f"\nModelled on {case.link}" if case.link and result.message else ""
+        results.append(Result(result.outcome, label + result.message + link))
     return max(results, key=lambda result: result.outcome.severity)
 
 
@@ -75,8 +80,11 @@ def attempt(action: Callable[[], Any]) -> Result:
 @contextlib.contextmanager
 def fresh_dynamo() -> Iterator[None]:
     torch._dynamo.reset()
-    # By default Dynamo would run the model eagerly in both events, and so pass.
-    with torch._dynamo.config.patch(suppress_errors=False, fail_on_recompile_limit_hit=True):
+    # By default Dynamo would run the model eagerly in these three events, and so pass.
+    strict = {"suppress_errors": False, "fail_on_recompile_limit_hit": True, "allow_rnn": True}
+    # It also times its guards for a log, which takes a sixth of a small case.
+    untimed = mock.patch("torch._dynamo.guards.profile_guard_manager", lambda *_: 0.0, create=True)
+    with torch._dynamo.config.patch(strict), untimed:
         yield
 
 

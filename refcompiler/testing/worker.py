@@ -9,6 +9,7 @@ import queue
 import sys
 import threading
 import traceback
+import unittest
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -35,6 +36,8 @@ def serve(answers: TextIO, backend: str, device_name: str) -> None:
         job = json.loads(jobs.get())
         try:
             result = _run(job, adapter, device)
+        except unittest.SkipTest as skip:
+            result = Result(Outcome.SKIPPED, str(skip))
         except Exception:
             result = Result(Outcome.ERROR, f"the case itself failed\n\n{traceback.format_exc()}")
         if damage := _damage(device):
@@ -58,7 +61,7 @@ def _listen(jobs: "queue.Queue[str]") -> None:
 def _run(job: dict[str, Any], adapter: adapters.Adapter, device: torch.device) -> Result:
     holder = getattr(importlib.import_module(job["module"]), job["holder"])
     if not isinstance(holder, type):
-        return runner.run_case(holder.by_id[job["name"]], adapter, device)
+        return runner.run_case(holder.get(job["name"], device), adapter, device)
     contract = holder(job["name"])
     contract.adapter, contract.device = adapter, device
     torch.manual_seed(0)

@@ -1,39 +1,29 @@
-"""Convolution and pooling. TensorRT has no 1-D forms, so those gain a dimension."""
+"""Convolution, plain and transposed. TensorRT has no 1-D form, so that gains a dimension."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from refcompiler import symbols
-from refcompiler.conversion.converters.pointwise import relu
 from refcompiler.conversion.network import Network, Value
 from refcompiler.graphs import aten
 from refcompiler.registry import FLOATS, converter
 
 
-def _per_dim(values: Sequence[int], count: int) -> list[int]:
+def per_dim(values: Sequence[int], count: int) -> list[int]:
     return list(values) * count if len(values) == 1 else list(values)
 
 
-def _fixed(*values: Any) -> str | None:
+def fixed(*values: Any) -> str | None:
     return "a window, stride or channel count is dynamic" if symbols.symbols_in(values) else None
 
 
-def _check_convolution(
-    x: Any,
-    weight: Any,
-    bias: Any,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    transposed: bool,
-    *_: Any,
-) -> str | None:
-    if transposed:
-        return "transposed convolution has no converter"
-    return _fixed(x.shape[1], weight, stride, padding, dilation)
+def _check(x: Any, weight: Any, bias: Any, *geometry: Any) -> str | None:
+    return fixed(x.shape[1], weight, geometry)
 
 
-@converter(aten.convolution.default, dtypes=FLOATS, product=True, check=_check_convolution)
+@converter(aten.convolution.default, dtypes=FLOATS, product=True, check=_check)
 def convolution(
     net: Network,
     x: Value,
@@ -46,89 +36,47 @@ def convolution(
     output_padding: list[int],
     groups: int,
 ) -> Value:
-    count = x.rank - 2
-    stride, padding, dilation = (_per_dim(values, count) for values in (stride, padding, dilation))
+    count, shape = x.rank - 2, net.shape
+    stride, padding, dilation = (per_dim(values, count) for values in (stride, padding, dilation))
     if count == 1:
-        x, weight = x.reshape([*x.shape, 1]), weight.reshape([*weight.shape, 1])
+        x, weight, shape = x.unsqueeze(-1), weight.unsqueeze(-1), [*shape, 1]
         stride, padding, dilation = [*stride, 1], [*padding, 0], [*dilation, 1]
     [x] = net.accumulated(x)
-    kernel = weight.to(x.dtype).constant
-    shift = None if bias is None or kernel is None else bias.to(x.dtype).constant
-    layer = net.add(
-        "convolution_nd",
-        x,
-        weight.dims[0],
-        weight.dims[2:],
-        net.trt.Weights() if kernel is None else kernel,
-        shift,
-        stride_nd=stride,
-        padding_nd=padding,
-        dilation_nd=dilation,
-        num_groups=groups,
-    )
-    if kernel is None:
-        layer.set_input(1, weight.to(x.dtype).tensor)
-    result = net.output_of(layer)
-    if bias is not None and shift is None:
-        result = result + bias.to(x.dtype).reshape([*bias.shape, *[1] * (x.rank - 2)])
+    if transposed:
+        x = x.widened() if x.dtype == torch.bfloat16 else x  # which this layer fails to build in
+        weight = _dilated(net, weight.to(x.dtype), dilation)
+        result = _apply(
+            net, "deconvolution_nd", x, weight, None, stride_nd=stride, num_groups=groups
+        )
+        # Padding crops the full result, and output padding may reach past its end.
+        if any(padding) or any(output_padding):
+            result = result.slice([0, 0, *padding], shape, [1] * x.rank, net.constant(0, x.dtype))
+    else:
+        geometry = {"stride_nd": stride, "padding_nd": padding, "dilation_nd": dilation}
+        folds = bias is not None and bias.constant is not None and weight.constant is not None
+        shift, bias = (bias.to(x.dtype).constant, None) if folds else (None, bias)  # type: ignore[union-attr]
+        result = _apply(net, "convolution_nd", x, weight, shift, num_groups=groups, **geometry)
+    if bias is not None:
+        result = result + bias.to(x.dtype).along(1, x.rank)
     return result.reshape(net.shape) if count == 1 else result
 
 
-def _pool(
-    net: Network, kind: str, x: Value, window: Any, stride: Any, padding: Any, **attributes: Any
+def _apply(
+    net: Network, kind: str, x: Value, weight: Value, shift: Any, **attributes: Any
 ) -> Value:
-    window, stride, padding = (
-        _per_dim(values, 2) for values in (window, stride or window, padding)
-    )
-    result = net.layer(
-        "pooling_nd",
-        x.with_rank(4),
-        getattr(net.trt.PoolingType, kind),
-        window,
-        stride_nd=stride,
-        padding_nd=padding,
-        **attributes,
-    )
-    return result if x.rank == 4 else result.reshape(net.shape)
+    weight = weight.to(x.dtype)
+    kernel = net.trt.Weights() if weight.constant is None else weight.constant
+    layer = net.add(kind, x, net.shape[1], weight.dims[2:], kernel, shift, **attributes)
+    if weight.constant is None:
+        layer.set_input(1, weight.tensor)
+    return net.output_of(layer)
 
 
-def _check_max_pool(
-    x: Any, window: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
-) -> str | None:
-    if ceil_mode or set(dilation) != {1}:
-        return "ceil_mode and dilation have no converter"
-    return _fixed(window, stride, padding)
-
-
-@converter(aten.max_pool2d_with_indices.default, dtypes=FLOATS, results=1, check=_check_max_pool)
-def max_pool(net: Network, x: Value, window: Any, stride: Any, padding: Any, *_: Any) -> Value:
-    # TensorRT's maximum skips NaNs. A mean of values that are not negative is NaN only if one is.
-    probe = _pool(net, "AVERAGE", relu(net, x), window, stride, padding)
-    return net.where(
-        net.unary("ISNAN", probe), probe, _pool(net, "MAX", x, window, stride, padding)
-    )
-
-
-def _check_avg_pool(
-    x: Any, window: Any, stride: Any, padding: Any, ceil_mode: bool, counted: bool, divisor: Any
-) -> str | None:
-    if ceil_mode or divisor is not None:
-        return "ceil_mode and divisor_override have no converter"
-    return _fixed(window, stride, padding)
-
-
-@converter(aten.avg_pool2d.default, dtypes=FLOATS, check=_check_avg_pool)
-def avg_pool(
-    net: Network,
-    x: Value,
-    window: Any,
-    stride: Any,
-    padding: Any,
-    ceil_mode: bool,
-    count_include_pad: bool,
-    divisor: None,
-) -> Value:
-    excluded = not count_include_pad
-    return _pool(
-        net, "AVERAGE", x, window, stride, padding, average_count_excludes_padding=excluded
-    )
+def _dilated(net: Network, weight: Value, dilation: list[int]) -> Value:
+    """With zeros between the taps. The layer's own dilation fails to build beside a stride."""
+    for dim, gap in enumerate(dilation, start=2):
+        if gap > 1:
+            places = torch.arange((weight.dims[dim] - 1) * gap + 1)
+            is_tap = Value(net, places % gap == 0).along(dim, weight.rank)
+            weight = net.where(is_tap, weight.take(Value(net, places // gap), dim), 0)
+    return weight

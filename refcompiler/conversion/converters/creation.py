@@ -24,3 +24,8 @@ def arange(net: Network, start: Operand, end: Operand, step: Operand, *_: Any) -
     dtype = torch.float32 if net.dtype.is_floating_point else torch.int64
     positions = net.iota(net.shape[0]).to(dtype)
     return positions * net.constant(step, dtype) + net.constant(start, dtype)
+
+
+@converter(aten.empty.memory_format, aten.empty_strided.default, aten.empty_permuted.default)
+def empty(net: Network, *_: Any) -> Value:
+    return full(net, None, 0)

@@ -11,13 +11,13 @@ from refcompiler.registry import converter
 
 @converter(aten.embedding.default)
 def embedding(net: Network, weight: Value, indices: Value, *_: Any) -> Value:
-    return net.layer("gather", weight, indices, 0)
+    return weight.take(indices)
 
 
 @converter(aten.index_select.default)
 def index_select(net: Network, x: Value, dim: int, index: Value) -> Value:
     x = x.with_rank(max(x.rank, 1))
-    return net.layer("gather", x, index.with_rank(1), dim % x.rank).reshape(net.shape)
+    return x.take(index.with_rank(1), dim).reshape(net.shape)
 
 
 @converter(aten.gather.default)
@@ -31,28 +31,35 @@ def gather(net: Network, x: Value, dim: int, index: Value, sparse_grad: bool) ->
     return net.layer("gather_v2", x, index, net.trt.GatherMode.ELEMENT, axis=dim).reshape(net.shape)
 
 
-def _integer_indices(x: torch.Tensor, indices: list[torch.Tensor | None]) -> str | None:
-    if any(index is not None and index.dtype == torch.bool for index in indices):
+def integer_indices(x: torch.Tensor, indices: list[torch.Tensor | None], *_: Any) -> str | None:
+    if any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices):
         return "the shape that a mask selects depends on tensor data"
     return None
 
 
-@converter(aten.index.Tensor, aten._unsafe_index.Tensor, check=_integer_indices)
+class Selection:
+    """Advanced indices as offsets into one dimension, which merges those that they index."""
+
+    def __init__(self, net: Network, x: Value, indices: list[Value | None]) -> None:
+        self.dims = [dim for dim, index in enumerate(indices) if index is not None]
+        self.rest = [dim for dim in range(x.rank) if dim not in self.dims]
+        # Adjacent indices replace their dimensions in place; separated ones move to the front.
+        self.axis = self.dims[0] if self.dims[-1] - self.dims[0] == len(self.dims) - 1 else 0
+        self.size = product(x.shape[dim] for dim in self.dims)
+        for dim, index in enumerate(indices):
+            if index is None:
+                continue
+            index, size = index.to(torch.int64), x.shape[dim]
+            if index.constant is None or index.constant.min() < 0:
+                index = net.where(index < 0, index + size, index)
+            self.offsets: Value = index if dim == self.dims[0] else self.offsets * size + index
+
+
+@converter(aten.index.Tensor, aten._unsafe_index.Tensor, check=integer_indices)
 def index(net: Network, x: Value, indices: list[Value | None]) -> Value:
-    """Merge the indexed dimensions into one, and gather from it."""
-    given = {dim: index.to(torch.int64) for dim, index in enumerate(indices) if index is not None}
-    offset = None
-    for dim, index in given.items():
-        size = x.shape[dim]
-        if index.constant is None or index.constant.min() < 0:
-            index = net.where(index < 0, index + size, index)
-        offset = index if offset is None else offset * size + index
-    dims = list(given)
-    # Adjacent indices replace their dimensions in place; separated ones move to the front.
-    axis = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
-    rest = [dim for dim in range(x.rank) if dim not in given]
-    if len(dims) > 1:
-        kept = [x.shape[dim] for dim in rest]
-        merged = [*kept[:axis], product(x.shape[dim] for dim in dims), *kept[axis:]]
-        x = x.permute([*rest[:axis], *dims, *rest[axis:]]).reshape(merged)
-    return net.layer("gather", x, offset, axis)
+    chosen = Selection(net, x, indices)
+    if len(chosen.dims) > 1:
+        before, after = chosen.rest[: chosen.axis], chosen.rest[chosen.axis :]
+        merged = [*(x.shape[dim] for dim in before), chosen.size, *(x.shape[dim] for dim in after)]
+        x = x.permute([*before, *chosen.dims, *after]).reshape(merged)
+    return x.take(chosen.offsets, chosen.axis)

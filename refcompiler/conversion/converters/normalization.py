@@ -51,7 +51,7 @@ def batch_norm(
     eps: float,
 ) -> Value:
     def per_channel(values: Value) -> Value:
-        return values.widened().reshape([*values.shape, *[1] * (x.rank - 2)])
+        return values.widened().along(1, x.rank)
 
     scale = net.unary("RECIP", net.unary("SQRT", per_channel(variance) + eps))
     if weight is not None:

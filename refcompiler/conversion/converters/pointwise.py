@@ -8,7 +8,7 @@ import torch
 
 from refcompiler.conversion.network import Network, Operand, Value
 from refcompiler.graphs import aten
-from refcompiler.registry import FLOATS, INTEGERS, NUMBERS, converter
+from refcompiler.registry import FLOATS, NUMBERS, converter
 
 BOOL = {torch.bool}
 
@@ -70,39 +70,6 @@ def div(net: Network, x: Value, other: Operand) -> Value:
     return left / right
 
 
-def _rounded_floats(x: Any, other: Any, rounding_mode: str | None) -> str | None:
-    if rounding_mode and torch.result_type(x, other).is_floating_point:
-        return "TensorRT rounds a float quotient differently"
-    return None
-
-
-@converter(aten.div.Tensor_mode, aten.div.Scalar_mode, dtypes=NUMBERS, check=_rounded_floats)
-def div_mode(net: Network, x: Value, other: Operand, rounding_mode: str | None) -> Value:
-    left, right = promote(net, x, other)
-    return left // right if rounding_mode == "floor" else left / right
-
-
-def _float_power(x: Any, exponent: Any) -> str | None:
-    small = type(exponent) is int and 0 <= exponent <= 4
-    if small or torch.result_type(x, exponent).is_floating_point:
-        return None
-    return "TensorRT has no exact integer power"
-
-
-@converter(aten.pow.Tensor_Scalar, dtypes=NUMBERS, check=_float_power)
-def power(net: Network, x: Value, exponent: Operand) -> Value:
-    base = x.to(net.dtype).widened()
-    if isinstance(exponent, Value) or exponent not in (0, 1, 2, 3, 4, 0.5, -0.5, -1):
-        return net.elementwise("POW", base, net.constant(exponent, base.dtype))
-    if exponent == 0:
-        return net.constant(1, net.dtype).expand(net.shape)
-    if abs(exponent) == 0.5:
-        base = net.unary("SQRT", base)
-    if exponent < 0:
-        return net.unary("RECIP", base)
-    return functools.reduce(Value.__mul__, [base] * math.ceil(exponent))
-
-
 def _unary(layer_op: str, net: Network, x: Value) -> Value:
     return net.unary(layer_op, x.to(net.dtype))
 
@@ -115,7 +82,10 @@ def _activation(kind: str, net: Network, x: Value) -> Value:
     return net.activation(kind, x.to(net.dtype))
 
 
-for _name in ("exp", "log", "sqrt", "sin", "cos", "erf"):
+_TRIGONOMETRY = [
+    f"{a}{name}{h}" for name in ("sin", "cos", "tan") for a in ("", "a") for h in ("", "h")
+]
+for _name in {"exp", "log", "sqrt", "erf", *_TRIGONOMETRY} - {"tanh"}:
     converter(getattr(aten, _name).default)(functools.partial(_unary, _name.upper()))
 for _name in ("abs", "neg"):
     converter(getattr(aten, _name).default, dtypes=NUMBERS)(
@@ -128,6 +98,18 @@ for _name in ("floor", "ceil", "round"):
 for _name in ("sigmoid", "tanh"):
     converter(getattr(aten, _name).default)(functools.partial(_activation, _name.upper()))
 converter(aten.reciprocal.default)(functools.partial(_unary, "RECIP"))
+
+
+@converter(aten.trunc.default, dtypes=NUMBERS)
+def trunc(net: Network, x: Value) -> Value:
+    if not x.dtype.is_floating_point:
+        return x
+    return net.where(x < 0, net.unary("CEIL", x), net.unary("FLOOR", x))
+
+
+@converter(aten.sign.default)
+def sign(net: Network, x: Value) -> Value:
+    return x if x.dtype == torch.bool else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
 @converter(aten.rsqrt.default)
@@ -162,7 +144,7 @@ def extremum(net: Network, op: str, left: Value, right: Value) -> Value:
     result = net.elementwise(op, left, right)
     for operand in (left, right) if left.dtype.is_floating_point else ():
         if operand.constant is None or operand.constant.isnan().any():
-            result = net.where(net.unary("ISNAN", operand), operand, result)
+            result = net.where(net.isnan(operand), operand, result)
     return result
 
 
@@ -176,72 +158,13 @@ def minimum(net: Network, x: Value, other: Value) -> Value:
     return extremum(net, "MIN", x.to(net.dtype), other.to(net.dtype))
 
 
-@converter(aten.clamp.default, aten.clamp.Tensor, aten.hardtanh.default, dtypes=NUMBERS)
+@converter(aten.clamp.default, aten.clamp.Tensor, aten.hardtanh.default)
 def clamp(net: Network, x: Value, low: "Operand | None", high: "Operand | None") -> Value:
     x = x.to(net.dtype)
     for op, bound in (("MAX", low), ("MIN", high)):
         if bound is not None:
             x = extremum(net, op, x, net.constant(bound, net.dtype))
     return x
-
-
-def _compare(name: str, net: Network, x: Value, other: Operand) -> Value:
-    stand_ins = [
-        {torch.SymInt: 0, torch.SymFloat: 0.0}.get(type(example), example)
-        for example in net.examples
-    ]
-    dtype = torch.result_type(*stand_ins)
-    left, right = net.constant(x, dtype), net.constant(other, dtype)
-    if dtype == torch.bool:
-        left, right = left.to(torch.int32), right.to(torch.int32)
-    if name in ("eq", "ne"):
-        return left.equals(right) if name == "eq" else ~left.equals(right)
-    strict = left < right if name[0] == "l" else left > right
-    return strict if name[1] == "t" else strict | left.equals(right)
-
-
-for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
-    _packet = getattr(aten, _name)
-    converter(_packet.Tensor, _packet.Scalar)(functools.partial(_compare, _name))
-
-
-def _logical(layer_op: str, net: Network, x: Value, other: Operand) -> Value:
-    return net.elementwise(layer_op, x.to(torch.bool), net.constant(other, torch.bool))
-
-
-def _both_bool(x: Any, other: Any) -> str | None:
-    return (
-        None if torch.result_type(x, other) == torch.bool else "TensorRT has no bitwise integer ops"
-    )
-
-
-for _name in ("and", "or", "xor"):
-    _convert, _packet = (
-        functools.partial(_logical, _name.upper()),
-        getattr(aten, f"bitwise_{_name}"),
-    )
-    converter(getattr(aten, f"logical_{_name}").default)(_convert)
-    converter(_packet.Tensor, _packet.Scalar, dtypes=BOOL, check=_both_bool)(_convert)
-
-
-@converter(aten.logical_not.default)
-def logical_not(net: Network, x: Value) -> Value:
-    return ~x.to(torch.bool)
-
-
-@converter(aten.bitwise_not.default, dtypes=INTEGERS | BOOL)
-def bitwise_not(net: Network, x: Value) -> Value:
-    return ~x if x.dtype == torch.bool else -1 - x
-
-
-@converter(aten.isnan.default, dtypes=FLOATS)
-def isnan(net: Network, x: Value) -> Value:
-    return net.unary("ISNAN", x)
-
-
-@converter(aten.isinf.default, dtypes=FLOATS)
-def isinf(net: Network, x: Value) -> Value:
-    return net.unary("ISINF", x)
 
 
 @converter(aten.where.self, dtypes=BOOL)

@@ -1,46 +1,75 @@
 """Ops that reduce over dimensions. Short floats are summed in float32, as in PyTorch."""
 
 import functools
+import math
 from typing import Any
 
 import torch
 
-from refcompiler.conversion.network import Network, Value
+from refcompiler.conversion.network import Network, Value, product
 from refcompiler.graphs import aten
-from refcompiler.registry import FLOATS, NUMBERS, converter
+from refcompiler.registry import FLOATS, converter
 
 
 def _dims(x: Value, dim: list[int] | int | None) -> list[int]:
     return [dim] if isinstance(dim, int) else list(dim or range(x.rank))
 
 
+def countable(x: Value) -> Value:
+    """Most layers that compute take no booleans."""
+    return x.to(torch.int32) if x.dtype == torch.bool else x
+
+
 def _accumulate(op: str, net: Network, x: Value, dim: Any, keepdim: bool, dtype: Any) -> Value:
-    if net.dtype == torch.bool:
-        return net.any(x, _dims(x, dim), keepdim)
-    return net.reduce(op, x.to(net.dtype).widened(), _dims(x, dim), keepdim)
+    return net.reduce(op, countable(x.to(net.dtype).widened()), _dims(x, dim), keepdim)
 
 
 def _accumulate_all(op: str, net: Network, x: Value, dtype: Any) -> Value:
     return _accumulate(op, net, x, None, False, dtype)
 
 
-converter(aten.sum.dim_IntList)(functools.partial(_accumulate, "SUM"))
-converter(aten.sum.default)(functools.partial(_accumulate_all, "SUM"))
-converter(aten.mean.dim, dtypes=FLOATS)(functools.partial(_accumulate, "AVG"))
-converter(aten.mean.default, dtypes=FLOATS)(functools.partial(_accumulate_all, "AVG"))
+for _op, _some, _all in (
+    ("SUM", aten.sum.dim_IntList, aten.sum.default),
+    ("AVG", aten.mean.dim, aten.mean.default),
+    ("PROD", aten.prod.dim_int, aten.prod.default),
+):
+    converter(_some)(functools.partial(_accumulate, _op))
+    converter(_all)(functools.partial(_accumulate_all, _op))
 
 
-def _extreme(op: str, net: Network, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
+def extreme(op: str, net: Network, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
     dims = _dims(x, dim)
-    result = net.reduce(op, x, dims, keepdim)
+    result = net.reduce(op, countable(x), dims, keepdim)
     if not x.dtype.is_floating_point:
         return result
     # TensorRT skips NaNs here, where PyTorch returns one.
-    return net.where(net.any(net.unary("ISNAN", x), dims, keepdim), float("nan"), result)
+    return net.where(net.any(net.isnan(x), dims, keepdim), math.nan, result)
 
 
-converter(aten.amax.default, aten.max.default, dtypes=NUMBERS)(functools.partial(_extreme, "MAX"))
-converter(aten.amin.default, aten.min.default, dtypes=NUMBERS)(functools.partial(_extreme, "MIN"))
+def _extreme_and_place(
+    op: str, net: Network, x: Value, dim: int | None, keepdim: bool
+) -> list[Value]:
+    """The place is that of the first NaN, or else of the first extreme element."""
+    if dim is None or x.rank == 0:
+        x, dim = x.reshape([product(x.shape)]), 0
+    best = extreme(op, net, x, dim, True)
+    found = countable(x).equals(best)
+    found = found | net.isnan(x) if x.dtype.is_floating_point else found
+    places = net.where(found, net.iota(x.shape[dim]).along(dim, x.rank), x.shape[dim])
+    return [best.reshape(net.shape), net.reduce("MIN", places, [dim], True).reshape(net.shape)]
+
+
+def _place(op: str, net: Network, x: Value, dim: int | None, keepdim: bool) -> Value:
+    return _extreme_and_place(op, net, x, dim, keepdim)[1]
+
+
+for _op, _over, _packet, _arg in (
+    ("MAX", aten.amax, aten.max, aten.argmax),
+    ("MIN", aten.amin, aten.min, aten.argmin),
+):
+    converter(_over.default, _packet.default)(functools.partial(extreme, _op))
+    converter(_packet.dim)(functools.partial(_extreme_and_place, _op))
+    converter(_arg.default)(functools.partial(_place, _op))
 
 
 @converter(aten.any.default, aten.any.dim, aten.any.dims)
@@ -48,6 +77,28 @@ def any_(net: Network, x: Value, dim: Any = None, keepdim: bool = False) -> Valu
     if isinstance(dim, list) and not dim:
         return x.to(torch.bool)
     return net.any(x, _dims(x, dim), keepdim)
+
+
+def _spread(
+    root: bool, net: Network, x: Value, dim: Any, correction: float | None, keepdim: bool
+) -> list[Value]:
+    """In two passes, since a mean of squares cancels when the mean is large."""
+    x, dims = x.widened(), _dims(x, dim)
+    mean = net.reduce("AVG", x, dims, True)
+    offsets = x - mean
+    count = net.constant(product(x.shape[dim] for dim in dims if x.rank), torch.float32)
+    freedom = net.elementwise("MAX", count - (1 if correction is None else correction), 0)
+    variance = net.reduce("SUM", offsets * offsets, dims, keepdim) / freedom
+    spread = net.unary("SQRT", variance) if root else variance
+    return [spread, mean.reshape(net.shape)][: len(net.result_shapes())]
+
+
+converter(aten.var.correction, aten.var_mean.correction, dtypes=FLOATS)(
+    functools.partial(_spread, False)
+)
+converter(aten.std.correction, aten.std_mean.correction, dtypes=FLOATS)(
+    functools.partial(_spread, True)
+)
 
 
 @converter(aten.cumsum.default)

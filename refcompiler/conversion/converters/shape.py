@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from refcompiler.conversion.converters.reduction import countable
 from refcompiler.conversion.network import Network, Operand, Size, Value
 from refcompiler.graphs import aten
-from refcompiler.registry import NUMBERS, converter
+from refcompiler.registry import FLOATS, converter
 
 
 @converter(
@@ -77,8 +78,8 @@ def slice_scatter(
     offsets = net.iota(x.shape[dim]) - first
     picks = offsets // step
     inside = (offsets > -1) & (picks < source.shape[dim]) & (picks * step).equals(offsets)
-    stretched = net.layer("gather", source.to(x.dtype), net.where(inside, picks, 0), dim)
-    return net.where(inside.reshape([x.shape[dim], *[1] * (x.rank - dim - 1)]), stretched, x)
+    stretched = source.to(net.dtype).take(net.where(inside, picks, 0), dim)
+    return net.where(inside.along(dim, x.rank), stretched, x)
 
 
 @converter(aten.select.int)
@@ -110,8 +111,21 @@ def flip(net: Network, x: Value, dims: list[int]) -> Value:
     return x.slice(start, x.shape, [-1 if dim in flipped else 1 for dim in range(x.rank)])
 
 
-@converter(aten.constant_pad_nd.default, dtypes=NUMBERS)
+@converter(aten.constant_pad_nd.default)
 def constant_pad(net: Network, x: Value, pad: list[Size], value: Operand) -> Value:
     before = [0 - size for size in pad[::2]][::-1]
     start = [0] * (x.rank - len(before)) + before
-    return x.slice(start, net.shape, [1] * x.rank, fill=net.constant(value, x.dtype))
+    fill = countable(net.constant(value, net.dtype))
+    return countable(x).slice(start, net.shape, [1] * x.rank, fill=fill)
+
+
+def _doubles(x: Any, output_size: Any, scale_factors: Any) -> str | None:
+    """For these factors no rounding of a coordinate can pick another element."""
+    if scale_factors and all(isinstance(f, float) and f in (1, 2, 4, 8) for f in scale_factors):
+        return None
+    return "TensorRT's layer rounds coordinates its own way"
+
+
+@converter(aten.upsample_nearest2d.vec, aten.upsample_nearest3d.vec, dtypes=FLOATS, check=_doubles)
+def upsample_nearest(net: Network, x: Value, output_size: None, factors: list[float]) -> Value:
+    return net.layer("resize", x, scales=[1, 1, *factors])

@@ -1,0 +1,57 @@
+"""Top-k and sort. TensorRT's layer is stable, but ignores NaN, which PyTorch ranks above all."""
+
+import math
+from typing import Any
+
+import torch
+
+from refcompiler import symbols
+from refcompiler.conversion.converters.reduction import countable
+from refcompiler.conversion.network import Network, Size, Value, axes
+from refcompiler.graphs import aten
+from refcompiler.registry import converter
+
+_MAX_K = 3840
+
+
+def _few_enough(x: torch.Tensor, k: Any, *_: Any) -> str | None:
+    if symbols.largest(k) > _MAX_K:
+        return f"TensorRT ranks at most {_MAX_K} elements, and there may be more"
+    return None
+
+
+@converter(aten.topk.default, check=_few_enough)
+def topk(net: Network, x: Value, k: Size, dim: int, largest: bool, *_: Any) -> list[Value]:
+    rank = max(x.rank, 2)  # the layer needs two dimensions
+    x, dim = countable(x).with_rank(rank), dim % max(x.rank, 1) + rank - max(x.rank, 1)
+    operation = getattr(net.trt.TopKOperation, "MAX" if largest else "MIN")
+
+    def best(keys: Value) -> list[Value]:
+        layer = net.add("topk", keys, operation, k if isinstance(k, int) else 1, axes(x, [dim]))
+        if isinstance(k, Value):
+            layer.set_input(1, k.to(torch.int32).tensor)
+        return [Value(net, layer.get_output(index)) for index in range(2)]
+
+    if x.dtype.is_floating_point:
+        # With NaN as infinity, only the order among those two is wrong. A second pass finds it.
+        _, rough = best(net.where(net.isnan(x), math.inf, x))
+        kinds, exact = best(net.where(net.isnan(x), 2, x.equals(math.inf).to(x.dtype)))
+        places = net.where(kinds > 0, exact, rough)
+        values = net.layer("gather_v2", x, places, net.trt.GatherMode.ELEMENT, axis=dim)
+    else:
+        values, places = best(x)
+    return [values.reshape(net.shape), places.reshape(net.shape)]
+
+
+def _short_enough(x: torch.Tensor, stable: Any, dim: int, descending: bool) -> str | None:
+    return _few_enough(x, x.shape[dim] if x.dim() else 1)
+
+
+@converter(aten.sort.stable, check=_short_enough)
+def stable_sort(net: Network, x: Value, stable: Any, dim: int, descending: bool) -> list[Value]:
+    return topk(net, x, x.shape[dim] if x.rank else 1, dim, descending)
+
+
+@converter(aten.sort.default, check=lambda x, *how: _short_enough(x, True, *how))
+def sort(net: Network, x: Value, dim: int, descending: bool) -> list[Value]:
+    return stable_sort(net, x, True, dim, descending)

@@ -1,0 +1,60 @@
+"""`as_strided` reads memory, where a network has only values."""
+
+import functools
+
+import torch
+from torch.fx import Graph, Node
+
+from refcompiler import graphs, support, symbols
+from refcompiler.graphs import aten
+from refcompiler.lowering.subgraphs import SubgraphTracer
+from refcompiler.settings import Settings
+
+_READS = (aten.as_strided.default, aten.as_strided_copy.default)
+
+
+def resolve(graph: Graph, tracer: SubgraphTracer, settings: Settings) -> None:
+    """Make it a gather where the graph itself lays the memory out; else keep its views in PyTorch."""
+    nodes = [
+        node for node in graph.nodes if node.target in (*_READS, aten.as_strided_scatter.default)
+    ]
+    for node in reversed(nodes):
+        view = node.all_input_nodes[0]
+        root = tracer.root(view)
+        if (
+            node.target in _READS
+            and _is_laid_out(root, node)
+            and not support.exclusion(node, settings)
+        ):
+            given = graphs.arguments(node)
+            offset = given["storage_offset"]
+            start = graphs.value(view).storage_offset() if offset is None else offset
+            read = functools.partial(_gather, given["size"], given["stride"], start)
+            with graph.inserting_before(node):
+                parts = tracer.trace(read, [root], pure=True)
+                node.replace_all_uses_with(graphs.inline(graph, parts, [root], node))
+            graph.erase_node(node)
+            continue
+        node.meta[graphs.OBSTACLE] = "it depends on memory whose layout is known only at run time"
+        while parent := tracer.viewed(view):
+            view.meta[graphs.PINNED] = "as_strided reads the memory behind it"
+            view = parent
+
+
+def _is_laid_out(root: Node, reader: Node) -> bool:
+    example = graphs.value(root)
+    return (
+        root.op == "call_function"
+        and isinstance(example, torch.Tensor)
+        and len(reader.all_input_nodes) == 1
+        and not symbols.symbols_in(example)
+        and example.untyped_storage().nbytes() == example.nbytes
+    )
+
+
+def _gather(size: list[int], stride: list[int], start: int, x: torch.Tensor) -> torch.Tensor:
+    memory = x.permute(sorted(range(x.dim()), key=x.stride, reverse=True)).flatten()
+    offsets = torch.full((), start, device=x.device)
+    for length, step in zip(size, stride, strict=True):
+        offsets = offsets.unsqueeze(-1) + torch.arange(length, device=x.device) * step
+    return aten.index(memory, [offsets])

@@ -1,0 +1,137 @@
+"""Draws samples from PyTorch's OpInfo database, and names them by their content."""
+
+import dataclasses
+import functools
+import hashlib
+import re
+import unittest
+import warnings
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.utils import _pytree as pytree
+
+from refcompiler.errors import first_line
+
+DTYPES = {
+    name: getattr(torch, name)
+    for name in ("float32", "float16", "bfloat16", "int32", "int64", "bool")
+}
+_NAME_LENGTH = 44
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    op: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def as_function(
+        self, device: torch.device, copying: bool = False
+    ) -> tuple[Callable[..., Any], list[torch.Tensor]]:
+        """A function of the sample's tensors alone, which the tracers can take, and those tensors."""
+        tensors: dict[str, torch.Tensor] = {}
+        scope: dict[str, Any] = {"op": self.op}
+
+        def spell(value: Any) -> str:
+            if type(value) in (list, tuple):
+                items = "".join(f"{spell(item)}," for item in value)
+                return f"[{items}]" if type(value) is list else f"({items})"
+            name = f"x{len(tensors) + len(scope)}"
+            if isinstance(value, torch.Tensor):
+                tensors[name] = value.detach()
+                return f"{name}.clone()" if copying else name
+            is_device = isinstance(value, str | torch.device) and str(value) == "cpu"
+            scope[name] = device if is_device else value
+            return name
+
+        # Written out as source, since Dynamo is slow to trace code that rebuilds the arguments.
+        given = [*map(spell, self.args), *(f"{k}={spell(v)}" for k, v in self.kwargs.items())]
+        function = eval(f"lambda {', '.join(tensors)}: op({', '.join(given)})", scope)
+        return function, list(tensors.values())
+
+    def runnable(self, device: torch.device) -> tuple[Callable[..., Any], list[torch.Tensor]]:
+        """Like `as_function`. Skips a sample that has no eager result to compare with."""
+        function, tensors = self.as_function(device)
+        given = [x.to(device, copy=True) for x in tensors]
+        try:
+            results = [x for x in pytree.tree_leaves(function(*given)) if torch.is_tensor(x)]
+        except Exception as error:
+            raise unittest.SkipTest(f"eager fails on {device.type}: {first_line(error)}") from None
+        # A view of an input has to stay a view, and so would give a backend nothing to compute.
+        is_view = any(torch._C._is_alias_of(x, y) for x in given for y in results)  # type: ignore[attr-defined]
+        return self.as_function(device, copying=is_view)
+
+    def is_comparable(self) -> bool:
+        """Whether it gives real, dense tensors that are not random, of shapes known beforehand."""
+        function, tensors = self.as_function(torch.device("cpu"))
+        before = torch.get_rng_state()
+        try:
+            results = pytree.tree_leaves(function(*(x.clone() for x in tensors)))
+            with FakeTensorMode(allow_fallback_kernels=False) as mode:
+                function(*map(mode.from_tensor, tensors))
+        except Exception:
+            return False
+        return (
+            torch.equal(before, torch.get_rng_state())
+            and any(map(torch.is_tensor, results))
+            and all(
+                x.layout == torch.strided and not x.is_complex()
+                for x in (*tensors, *filter(torch.is_tensor, results))
+            )
+        )
+
+
+@functools.cache
+def database() -> dict[str, Any]:
+    """The OpInfos by name. Importing them takes seconds, so collection does without."""
+    # The import would freeze the `torch.backends` flags for every later case.
+    with mock.patch.object(torch.backends, "disable_global_flags"), torch.random.fork_rng([]):
+        from torch.testing._internal import common_methods_invocations as source
+    # Some entries seed the generator around their op, which no tracer can follow.
+    source.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
+    return {info.full_name.replace("torch.", ""): info for info in source.op_db}
+
+
+@functools.lru_cache(maxsize=8)
+def samples(op_name: str, dtype_name: str) -> dict[str, Sample]:
+    """By name. They are drawn on the CPU, so that every device gets the same ones."""
+    info, dtype = database().get(op_name), DTYPES[dtype_name]
+    found: dict[str, Sample] = {}
+    if info is None or dtype not in info.supported_dtypes("cpu"):
+        return found
+    with torch.random.fork_rng([]), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.manual_seed(0)
+        for drawn in info.sample_inputs("cpu", dtype):
+            sample = Sample(info.op, (drawn.input, *drawn.args), drawn.kwargs)
+            found.setdefault(name_of(sample, dtype), sample)
+    return found
+
+
+def name_of(sample: Sample, dtype: torch.dtype) -> str:
+    """Such as `5x5,dim=1`: the tensors' shapes and the other arguments. A long one ends in a hash."""
+
+    def describe(value: Any) -> str:
+        if isinstance(value, torch.Tensor):
+            shape = "x".join(map(str, value.shape)) + "x" * (value.dim() == 1) or "0d"
+            return shape if value.dtype == dtype else f"{shape}.{describe(value.dtype)}"
+        if isinstance(value, list | tuple):
+            return "+".join(map(describe, value)) + "+" * (len(value) < 2)
+        if isinstance(value, float):
+            return repr(float(f"{value:.4g}"))
+        if value is dtype:
+            return "same"
+        text = type(value).__name__ if callable(value) else str(value).removeprefix("torch.")
+        return re.sub(r"[^\w.-]+", "_", text.replace("torch.", ""), flags=re.ASCII)
+
+    keywords = [f"{key}={describe(value)}" for key, value in sorted(sample.kwargs.items())]
+    name = ",".join([*map(describe, sample.args), *keywords])
+    return name if len(name) <= _NAME_LENGTH else f"{name[: _NAME_LENGTH - 9]}-{digest(name)}"
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:8]
