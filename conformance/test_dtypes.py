@@ -85,11 +85,22 @@ cases.add(
     Random(3, 8, dtype=float16),
     output_dtypes=[float32],
 )
-for dtype in (torch.uint8, torch.int8, torch.int16):
-    narrow = Random(3, 8, dtype=dtype, within=(0, 100))
-    cases.add(
-        f"wraps-around/{dtype}", lambda x: (x * x * x).float() / 2, narrow, may_fall_back=True
-    )
+
+ON_SHORT_INTEGERS = {
+    "wraps-around": lambda x: (x * x * x).float() / 2,
+    "arithmetic": lambda x: ((x + 100) // 3, -x % 7, (x - 200).abs() > 50, x**3),
+    "bits": lambda x: (~x, x & x.flip(0), x ^ 85, x << 3, x >> 2, x & 15),
+    "reductions": lambda x: (x.sum(1), x.sum(0, dtype=x.dtype), x.amax(1), x.argmin(0), x.any()),
+    "casts": lambda x: (x.to(torch.int8), x.to(torch.uint8), x.half(), x.bool(), x.long() * 999),
+    "from-wider": lambda x: ((x.long() * 999).to(x.dtype), (x / 2).to(x.dtype)),
+    "promotes": lambda x: (x + x.to(torch.int8), x * x.to(torch.uint8), x.maximum(x.new_ones(()))),
+    "moves": lambda x: (torch.cat([x, x.flip(1)]).T.reshape(-1), x.sort().values, x.tril()),
+}
+for name, function in ON_SHORT_INTEGERS.items():
+    for dtype in (torch.uint8, torch.int8, torch.int16):
+        limits = torch.iinfo(dtype)
+        values = Random(4, 16, dtype=dtype, within=(limits.min, limits.max + 1))
+        cases.add(f"{name}/{dtype}", function, values, segments=1)
 
 
 class Region(nn.Module):
@@ -134,6 +145,14 @@ ON_INT64 = {
     "amax": lambda x: x.amax(),
     "cat": lambda x: torch.cat([x, x.int()]),
     "narrow": lambda x: x.int(),
+    "remainder": lambda x: (x % 1_000_003, x % -7, x.fmod(2**53 - 1)),
+    "power": lambda x: (x**3, x**21, 3 ** x.abs(), x ** (x % 40)),
+    "bits": lambda x: (x & x.flip(0), x | 2**60, x ^ -2, ~x, x & (2**55 - 1)),
+    "shifts": lambda x: (x << 9, x >> 33, x >> (x % 64), x << (x % 64)),
+    "product": lambda x: (x[:5].prod(), x.cumprod(0)),
+    "ranks": lambda x: ((y := torch.cat([x, x - 1])).sort(), y.topk(3), y.argmax(), y.min(0)),
+    "scatter": lambda x: x.index_add(0, x.abs() % 3, x),
+    "pad": lambda x: torch.nn.functional.pad(x, (1, 1)).roll(2),
 }
 for name, function in ON_INT64.items():
     wide.add(f"int64/{name}", function, LARGE, segments=1, tier=quick_if(name in ("add", "sum")))

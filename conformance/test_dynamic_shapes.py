@@ -61,6 +61,52 @@ for name, function in ON_ONE_TENSOR.items():
             tier=tier,
         )
 
+
+def places(x):
+    return steps(x).flip(0)[None, :, None].expand_as(x)
+
+
+ON_A_SEQUENCE = {
+    "argmax": lambda x: (x.argmax(1), x.argmin(), x.max(0)),
+    "variance": lambda x: (x.var(1), x.std((0, 1), correction=0)),
+    "prod": lambda x: x.prod(1),
+    "topk": lambda x: x.topk(3, dim=1),
+    "sort": lambda x: x.sort(dim=1, stable=True),
+    "remainder": lambda x: (x % 0.3, steps(x) % x.shape[0]),
+    "gather": lambda x: x.gather(1, places(x)),
+    "scatter": lambda x: x.scatter(1, places(x), -x),
+    "scatter_add": lambda x: x.scatter_add(1, places(x) // 2, x),
+    "index_put": lambda x: torch.ops.aten.index_put(x, [None, steps(x).flip(0)], x * 2),
+    "index_add": lambda x: x.index_add(1, steps(x) // 3, x),
+    "constant-logic": lambda x: ((x > 0) & False, (x > 0) | True, steps(x) & 5),
+    "roll": lambda x: x.roll(1, 2) + x,
+    "reflect": lambda x: F.pad(x.mT, (2, 3), "reflect"),
+    "group_norm": lambda x: F.group_norm(x.mT, 2),
+    "rms_norm": lambda x: F.rms_norm(x, [6]),
+    "einsum": lambda x: torch.einsum("bid,bjd->bij", x, x),
+    "triu": lambda x: (x @ x.mT).triu(1),
+    "one_hot": lambda x: F.one_hot(steps(x) % 4, 4) * 2,
+}
+for name, function in ON_A_SEQUENCE.items():
+    cases.add(f"{name}/float32", function, Random(BATCH, LENGTH, 6), segments=1)
+
+ON_AN_IMAGE = {
+    "nearest": lambda x: F.interpolate(x, scale_factor=2),
+    "nearest-to-size": lambda x: F.interpolate(x, (7, 30)),
+    "bilinear": lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"),
+    "bilinear-back": lambda x: F.interpolate(x[..., :4, :3], x.shape[2:], mode="bilinear"),
+    "bicubic": lambda x: F.interpolate(x, (5, 6), mode="bicubic", align_corners=True),
+    "max_pool-ceil": lambda x: F.max_pool2d(x, 3, 2, ceil_mode=True),
+    "max_pool-indices": lambda x: F.max_pool2d(x, 2, return_indices=True),
+    "avg_pool-ceil": lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True),
+    "adaptive_avg_pool": lambda x: F.adaptive_avg_pool2d(x, (3, 4)),
+    "deconvolution": Net(lambda: nn.ConvTranspose2d(2, 3, 3, 2, 1, 1)),
+    "grid_sample": lambda x: F.grid_sample(x, x.movedim(1, -1), align_corners=False),
+}
+for name, function in ON_AN_IMAGE.items():
+    image = Random(2, 2, Guarded(8, 12, 21), Guarded(9, 10, 16))
+    cases.add(f"image/{name}", function, image, segments=1)
+
 cases.add("opt-of-one", torch.sin, Random(Dynamic(1, 1, 4), 8), segments=1, tier="quick")
 cases.add("range-of-two", torch.sin, Random(Dynamic(1, 2, 3), 8), segments=1)
 cases.add(

@@ -61,11 +61,29 @@ LAYERS = {
     "avg_pool-without-padding": (partial(nn.AvgPool2d, 3, 2, 1, count_include_pad=False), IMAGE),
     "global_pool": (partial(nn.AdaptiveAvgPool2d, 1), IMAGE),
     "adaptive_pool": (partial(nn.AdaptiveAvgPool2d, (11, 4)), IMAGE),
+    "deconv1d": (partial(nn.ConvTranspose1d, 4, 6, 4, 2, 1), (2, 4, 9)),
+    "deconv2d": (partial(nn.ConvTranspose2d, 4, 6, 3, 2, 1, 1, groups=2), IMAGE),
+    "deconv2d-dilated": (partial(nn.ConvTranspose2d, 4, 6, 2, 3, 0, 2, dilation=2), IMAGE),
+    "deconv3d": (partial(nn.ConvTranspose3d, 4, 2, 2, 2), (2, 4, 3, 4, 5)),
+    "group_norm": (partial(nn.GroupNorm, 2, 4), IMAGE),
+    "instance_norm": (partial(nn.InstanceNorm2d, 4, affine=True), IMAGE),
+    "rms_norm": (partial(nn.RMSNorm, 24, 1e-6), (2, 5, 24)),
+    "max_pool-ceil": (partial(nn.MaxPool2d, 3, 2, ceil_mode=True), IMAGE),
+    "avg_pool-ceil": (partial(nn.AvgPool2d, 3, 2, 1, ceil_mode=True), IMAGE),
+    "upsample": (partial(nn.Upsample, scale_factor=(2, 4)), IMAGE),
+    "upsample-3d": (partial(nn.Upsample, scale_factor=2), (2, 2, 3, 4, 5)),
+    "upsample-bilinear": (partial(nn.UpsamplingBilinear2d, scale_factor=1.5), IMAGE),
+    "lstm": (partial(nn.LSTM, 6, 8, proj_size=4, bidirectional=True), (3, 2, 6)),
+    "gru": (partial(nn.GRU, 6, 8, 2, bias=False, batch_first=True), (2, 3, 6)),
+    "rnn": (partial(nn.RNN, 6, 8, nonlinearity="relu"), (3, 6)),
+    "lstm-cell": (partial(nn.LSTMCell, 6, 8), (2, 6)),
     "encoder_layer": (partial(nn.TransformerEncoderLayer, 16, 2, 32, batch_first=True), (2, 5, 16)),
 }
 for name, (build, shape) in LAYERS.items():
     for dtype in FLOATS:
         tier = quick_if(name in ("linear", "conv2d-norm", "layer_norm") and dtype == torch.float16)
+        if name in ("lstm", "gru", "rnn") and dtype != torch.float32:
+            tier = "full"
         cases.add(
             f"{name}/{dtype}", Net(build, dtype), Random(*shape, dtype=dtype), segments=1, tier=tier
         )

@@ -76,6 +76,7 @@ family(
 )
 family(
     named(torch.logical_and, torch.logical_or, torch.logical_xor, torch.add, torch.mul)
+    | {"constant-operands": lambda x, y: (x & False, y | True, x.masked_fill(y, False) ^ True)}
     | {"and-not": lambda x, y: x & ~y, "any": lambda x, y: (x & y).any(dim=0)},
     [torch.bool],
     (6, 8),

@@ -35,7 +35,15 @@ cases.add(
 )
 cases.add("unused-input", lambda x, unused: x + 1, X, X)
 cases.add("zero-dim", lambda x, y: x * y + 1, Random(), Random())
-cases.add("empty", lambda x: (x + 1, x.sum(0)), Random(0, 3), may_fall_back=True)
+cases.add("empty", lambda x: (x + 1, x.sum(0), x.prod(), x.mean(), x.T @ x), Random(0, 3))
+cases.add("empty-slice", lambda x: torch.cat([x[:, :0] * 2, x], 1) + x[4:].sum(), X, segments=1)
+cases.add(
+    "empty-index",
+    lambda x, i: (x[i], x.index_fill(0, i, 1) * 2),
+    X,
+    Random(0, dtype=torch.int64),
+    segments=1,
+)
 cases.add("cat-with-empty", lambda past, x: torch.cat([past, x]) * 2, Random(0, 8), X, segments=1)
 cases.add("eight-dimensions", lambda x: x + 1, Random(*[2] * 8), segments=1)
 cases.add("nine-dimensions", lambda x: x + 1, Random(*[2] * 9), may_fall_back=True)
@@ -59,6 +67,19 @@ cases.add(
     "strides/as_strided",
     lambda x: (x.T + 1)[1:].as_strided((3, 3), (2, 1), 1) * 2,
     X,
+    segments=1,
+)
+cases.add(
+    "strides/as_strided-keeps-the-offset",
+    lambda x: (x + 1)[1:, 2:].as_strided((2, 4), (9, 2)) * 2,
+    X,
+    segments=1,
+)
+cases.add(
+    "strides/as_strided-of-an-input",
+    lambda x: x.as_strided((3, 3), (2, 1)) * 2,
+    X,
+    more=[(LAYOUTS["strided"],), (LAYOUTS["offset"],)],
     may_fall_back=True,
 )
 
@@ -141,6 +162,18 @@ cases.add("mutation/input", lambda x: x.add_(1) * 2, X, segments=1, tier="quick"
 cases.add("mutation/input-returned", lambda x: x.mul_(2), X, segments=1)
 cases.add("mutation/input-row", lambda x: x[1].neg_().sum(), X, segments=1)
 cases.add("mutation/strided-input", lambda x: x.add_(1).sum(0), LAYOUTS["strided"], segments=1)
+ROWS = Random(2, dtype=torch.int64, within=(0, 2), then=lambda i: i * 2 + i.new_tensor([-4, 1]))
+WRITES = {
+    "by-index": lambda x, i: x.index_put_((i,), -x[:2]).sum(0),
+    "by-mask": lambda x, i: x.__setitem__(x > 0, 0.5) or x * 2,
+    "by-row-mask": lambda x, i: x.__setitem__(x[:, 0] > 0, x[0] * 2) or x.sum(1),
+    "by-column": lambda x, i: x.T.index_add_(1, i % 4, x[:2].T * 2).sum(1),
+    "diagonal": lambda x, i: x.diagonal(1).zero_().sum() + x,
+    "step-slice": lambda x, i: x[:, 1::3].mul_(3).sum() + x,
+    "out-argument": lambda x, i: torch.atan2(x[0], x[1], out=x[2]) * 2,
+}
+for name, function in WRITES.items():
+    cases.add(f"mutation/{name}", function, X, ROWS)
 cases.add("mutation/swap-inputs", swap, X, X)
 cases.add("mutation/buffer", Net(Counter), X, segments=1)
 cases.add("mutation/running-statistics", Net(Training), X, may_fall_back=True)

@@ -6,6 +6,7 @@ from refcompiler.api import compile, trace
 from refcompiler.comparison import compare_layers
 from refcompiler.errors import RefCompilerError, RefCompilerWarning
 from refcompiler.explanation import explain
+from refcompiler.extension import converter
 from refcompiler.inputs import Input
 
 __version__ = "0.1.0"
@@ -17,6 +18,7 @@ __all__ = [
     "autocast",
     "compare_layers",
     "compile",
+    "converter",
     "dynamo",
     "explain",
     "partitioning",

@@ -61,7 +61,7 @@ def _operator(op: Any) -> Any:
     return found
 
 
-def _operators(value: Any) -> frozenset[OpOverload]:
+def operators(value: Any) -> frozenset[OpOverload]:
     """Resolve names and op objects. An op given without an overload stands for all of them."""
     overloads = []
     for op in map(_operator, _members(value)):
@@ -141,7 +141,7 @@ class Settings:
     enable_experimental_decompositions: bool = _option(False)
     # Partitioning
     min_block_size: int = _option(5, _integer(0))
-    torch_executed_ops: frozenset[OpOverload] = _option(frozenset(), _operators)
+    torch_executed_ops: frozenset[OpOverload] = _option(frozenset(), operators)
     torch_executed_modules: frozenset[str] = _option(frozenset(), _modules)
     use_fast_partitioner: bool = _option(True)
     require_full_compilation: bool = _option(False)

@@ -92,6 +92,8 @@ def _check(node: Node, converter: registry.Converter, settings: Settings) -> str
             return "its auxiliary results are used"
         result = result[: converter.results]
     operands, results = graphs.tensors_in(arguments), graphs.tensors_in(result)
+    if not results:
+        return "returns no tensor"
     # An empty part of a split is a constant by now, and nothing reads it.
     results = [tensor for tensor in results if not symbols.is_empty(tensor)] or results
     if reason := _check_sizes([arguments, result], converter):

@@ -43,7 +43,7 @@ def test_the_lines_that_apply(tmp_path, content):
     [
         ("a/four", "expected a case id, an outcome and a reason"),
         ("a/four broken why", "'broken' is not one of passed, fallback"),
-        ("a/* wrong why", "'a/\\*' is not a case id"),
+        ("a/? wrong why", "'a/\\?' is not a case id"),
         ("a/four wrong", "a/four has no reason"),
         ("a/four wrong [gpu] why", "'gpu' is not like device=cuda"),
         ("a/four wrong [device=cpu why", "qualifiers go in one pair"),
@@ -64,3 +64,11 @@ def test_any_change_but_a_skip_is_a_surprise(tmp_path):
     assert tolerated(known, "a/one") == {"wrong", "skipped"}
     assert tolerated(known, "a/unlisted") == {"passed", "skipped"}
     assert tolerated(None, "a/one") == {"passed", "skipped", "fallback", "unsupported"}
+
+
+def test_a_cases_own_line_beats_a_pattern_and_a_longer_pattern_a_shorter(tmp_path):
+    known = read(tmp_path, "a/* fallback all\na/*/half/* wrong some\na/b/half/c passed one\n")
+    outcomes = {"a/b": "fallback", "a/b/half/d": "wrong", "a/b/half/c": "passed", "b/a/c": "passed"}
+    for case_id, wanted in outcomes.items():
+        accepted = [o for o in Outcome if not expectations.surprise(o, known, case_id)]
+        assert set(accepted) == {Outcome(wanted), Outcome.SKIPPED}

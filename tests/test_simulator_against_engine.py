@@ -35,6 +35,21 @@ def convolution(net, x):
     return net.layer("convolution_nd", x, 6, (3, 2), kernel, bias, **settings)
 
 
+def deconvolution(net, x):
+    x, kernel = x.widened() if x.dtype == torch.bfloat16 else x, KERNEL[:4].to(x.dtype)
+    settings = {"stride_nd": (2, 3), "padding_nd": (1, 0), "num_groups": 2}
+    result = net.layer("deconvolution_nd", x, 4, (3, 2), kernel.to(x.dtype), None, **settings)
+    return result.to(kernel.dtype)
+
+
+def ranking(op, output):
+    def write(net, x):
+        layer = net.add("topk", x, getattr(net.trt.TopKOperation, op), 4, 1 << (x.rank - 1))
+        return Value(net, layer.get_output(output))
+
+    return write
+
+
 def pooling(kind, **attributes):
     attributes.update(stride_nd=(2, 2), padding_nd=(1, 1))
     return lambda net, x: net.layer(
@@ -87,6 +102,17 @@ FLOAT_PROBES = {
         [X],
         F.conv2d(X, KERNEL, KERNEL[:, 0, 0, 0], (2, 1), (1, 0), (1, 2), 2),
     ),
+    "deconvolution": (
+        deconvolution,
+        [X],
+        F.conv_transpose2d(X, KERNEL[:4], None, (2, 3), (1, 0), groups=2),
+    ),
+    "resize": (
+        lambda net, x: net.layer("resize", x, scales=[1, 1, 2, 4]),
+        [X],
+        F.interpolate(X, scale_factor=(2, 4)),
+    ),
+    "topk": (ranking("MAX", 0), [X], X.topk(4).values),
     "max-pool": (pooling("MAX"), [X], F.max_pool2d(X, 3, 2, 1)),
     "average-pool": (
         pooling("AVERAGE", average_count_excludes_padding=False),
@@ -131,6 +157,10 @@ for op in (
     operand = (X * 4).round().abs() / 4 + 0.25
     function = getattr(torch, op.lower().replace("recip", "reciprocal"))
     FLOAT_PROBES[op] = (lambda net, x, op=op: net.unary(op, x), [operand], function(operand))
+for op in ("TAN", "ASIN", "ACOS", "ATAN", "SINH", "COSH", "ASINH", "ACOSH", "ATANH", "SIGN"):
+    operand = (X * 8).round().clamp(-14, 14) / 16 + 2 * (op == "ACOSH")
+    result = getattr(torch, op.lower())(operand)
+    FLOAT_PROBES[op] = (lambda net, x, op=op: net.unary(op, x), [operand], result)
 for op, result in {
     "RELU": X.relu(),
     "SIGMOID": X.sigmoid(),
@@ -167,6 +197,37 @@ EXACT_PROBES = {
     ),
     "logic": (lambda net, x, y: (x < y) ^ x.equals(-7) ^ (y > 2), [WHOLE, DIVISORS], DIVISORS > 2),
     "cast-to-int": (lambda net, x: x.to(torch.int32), [X * 3], (X * 3).trunc().int()),
+    "cast-saturates": (
+        lambda net, x: x.to(torch.int32),
+        [torch.tensor([NAN, math.inf, -1e30, 5e9])],
+        torch.tensor([0, 2**31 - 1, -(2**31), 2**31 - 1], dtype=torch.int32),
+    ),
+    "cast-saturates-in-int64": (
+        lambda net, x: x.to(torch.int64),
+        [torch.tensor([NAN, math.inf, -1e30, 5e9])],
+        torch.tensor([-(2**63), 2**63 - 1, -(2**63), 5 * 10**9]),
+    ),
+    "sign-keeps-nan": (
+        lambda net, x: net.unary("SIGN", x),
+        [SPECIAL],
+        torch.tensor([NAN, 1, -1, 0]),
+    ),
+    "product-wraps": (
+        lambda net, x: net.reduce("PROD", x, [0], True),
+        [WHOLE],
+        WHOLE.prod(0, True),
+    ),
+    "topk-is-stable": (ranking("MIN", 1), [WHOLE[None]], torch.tensor([[1, 3, 0, 2]]).int()),
+    "topk-skips-nan": (
+        ranking("MAX", 1),
+        [torch.tensor([[1, NAN, 3, math.inf, 3]])],
+        torch.tensor([[3, 2, 4, 0]]).int(),
+    ),
+    "scatter": (
+        lambda net, x, i, y: net.layer("scatter", x, i, y, net.trt.ScatterMode.ND),
+        [WHOLE, torch.tensor([[3], [0]]), DIVISORS[-2:]],
+        torch.tensor([3, -7, 7, -2, 2**53 + 1]),
+    ),
     "cast-to-bool": (
         lambda net, x: x.to(torch.bool),
         [SPECIAL],
@@ -216,7 +277,7 @@ PROBES = {name: (*probe, 0) for name, probe in EXACT_PROBES.items()}
 for name, (write, inputs, result) in FLOAT_PROBES.items():
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         # A few roundings of the dtype, or of TF32 in a product, relative to the result's size.
-        is_product = name in ("matrix_multiply", "convolution")
+        is_product = name in ("matrix_multiply", "convolution", "deconvolution")
         error = 4 * max(torch.finfo(dtype).eps, 2**-10 * is_product)
         PROBES[f"{name}-{dtype}"] = (write, [x.to(dtype) for x in inputs], result.to(dtype), error)
 

@@ -284,7 +284,7 @@ class Network:
 
     def elementwise(self, op: str, left: Operand, right: Operand) -> Value:
         operation = getattr(self.trt.ElementWiseOperation, op)
-        return self.layer("elementwise", *self._aligned(left, right), operation)
+        return self.layer("elementwise", *_spread_booleans(self._aligned(left, right)), operation)
 
     def unary(self, op: str, x: Value) -> Value:
         return self.layer("unary", x, getattr(self.trt.UnaryOperation, op))
@@ -295,7 +295,7 @@ class Network:
     def where(self, condition: Value, then: Operand, otherwise: Operand) -> Value:
         values = [condition, *self._aligned(then, otherwise)]
         rank = max(value.rank for value in values)
-        return self.layer("select", *(value.with_rank(rank) for value in values))
+        return self.layer("select", *_spread_booleans([value.with_rank(rank) for value in values]))
 
     def reduce(self, op: str, x: Value, dims: Iterable[int], keepdim: bool) -> Value:
         if x.rank == 0:
@@ -338,6 +338,14 @@ class Network:
             return list(operands)
         # Casting in the network, not before it, lets TensorRT keep float16 weights and kernels.
         return [self.layer("cast", x, self.library.dtypes[torch.float32]) for x in operands]
+
+
+def _spread_booleans(operands: list[Value]) -> list[Value]:
+    """TensorRT-RTX fails to build what it simplifies to one boolean, broadcast: `mask & False`."""
+    many = next((x for x in operands if set(x.dims) - {1}), None)
+    if many is None or operands[-1].dtype != torch.bool:
+        return operands
+    return [x if set(x.dims) - {1} else x.expand(many.shape) for x in operands]
 
 
 def axes(x: Value, dims: Iterable[int]) -> int:

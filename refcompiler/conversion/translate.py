@@ -82,12 +82,13 @@ def _convert(net: Network, sizes: Sizes, node: Node, read: Any) -> Any:
     net.examples = graphs.value(list(graphs.arguments(node).values()))
     arguments = map_arg(list(graphs.arguments(node).values()), read)
     made = entry.convert(net, *arguments)
-    results = [
-        _conform(result, example, sizes)
-        for result, example in zip(
-            [made] if isinstance(made, Value) else made, expected, strict=True
+    made = list(made) if isinstance(made, list | tuple) else [made]
+    if len(made) != len(expected) or not all(isinstance(result, Value) for result in made):
+        kinds = [type(result).__name__ for result in made]
+        raise TensorRTError(
+            f"its converter must return {len(expected)} network value(s), not {kinds}"
         )
-    ]
+    results = [_conform(*pair, sizes) for pair in zip(made, expected, strict=True)]
     return results[0] if isinstance(graphs.value(node), torch.Tensor) else results
 
 

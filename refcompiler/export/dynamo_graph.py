@@ -13,6 +13,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx import Graph, GraphModule, Interpreter, Node, traceback
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+from torch.utils._sympy.value_ranges import ValueRanges
 
 from refcompiler import graphs, symbols
 from refcompiler.errors import ExportError, first_line
@@ -101,6 +102,8 @@ class DynamoGraph:
             bounds[symbol] = ranges.clamp(wanted, own.lower, own.upper)
         guards = ranges.take_guards(graph, fake_mode.shape_env)
         signature = Signature(tuple(slots), ranges.buildable(bounds, guards, hints), tuple(guards))
+        for symbol, (low, _, high) in signature.ranges.items():  # for the stages that follow
+            fake_mode.shape_env.var_to_range[symbol] = ValueRanges(low, high)
         is_last = self.ends_the_frame and not site.is_nested
         return Program(
             graph,

@@ -5,6 +5,7 @@ A line is `case-id outcome [qualifier, ...] reason`; docs/conformance.md has exa
 
 import codecs
 import dataclasses
+import fnmatch
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -62,7 +63,7 @@ def _parse(line: str, facts: Mapping[str, str]) -> tuple[str, Expectation, list[
     if match is None:
         raise ValueError("expected a case id, an outcome and a reason")
     case_id, outcome, qualifiers, reason = match.groups()
-    if not CASE_ID.fullmatch(case_id):
+    if not CASE_ID.fullmatch(case_id.replace("*", "_")):
         raise ValueError(f"{case_id!r} is not a case id")
     allowed = [known.value for known in Outcome if known is not Outcome.SKIPPED]
     if outcome.lower() not in allowed:
@@ -96,7 +97,10 @@ def surprise(
     """Why an outcome fails the run; None if it does not."""
     if expected is None:
         return outcome.value if outcome.is_fault else None
-    wanted = expected.get(case_id, Expectation(Outcome.PASSED, ""))
+    # A case's own line comes first, then the longest pattern that fits it.
+    fitting = (key for key in expected if "*" in key and fnmatch.fnmatchcase(case_id, key))
+    key = case_id if case_id in expected else max(fitting, key=len, default="")
+    wanted = expected.get(key, Expectation(Outcome.PASSED, ""))
     if outcome in (wanted.outcome, Outcome.SKIPPED):
         return None
     because = f" ({wanted.reason})" if wanted.reason else ""

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import importlib.util
+import importlib
 import traceback
 import unittest
 from collections.abc import Callable, Iterator
@@ -12,6 +12,7 @@ from unittest import mock
 import torch
 from torch.utils import _pytree as pytree
 
+from refcompiler.errors import first_line
 from refcompiler.testing.adapters import (
     EXPORT,
     TORCH_COMPILE,
@@ -30,8 +31,11 @@ def run_case(case: Case, adapter: Adapter, device: torch.device) -> Result:
     doors = [door for door in adapter.doors if door == TORCH_COMPILE or not case.breaks_graph]
     if reason := _unclaimed(case, adapter) or (not doors and "graph breaks"):
         return Result(Outcome.SKIPPED, f"{adapter.name} does not claim {reason}")
-    if missing := [package for package in case.needs if not importlib.util.find_spec(package)]:
-        return Result(Outcome.SKIPPED, f"needs the package {', '.join(missing)}")
+    for package in case.needs:
+        try:
+            importlib.import_module(package)
+        except Exception as error:  # one built for another torch fails in many ways
+            return Result(Outcome.SKIPPED, f"needs the package {package} ({first_line(error)})")
     oracle = oracle_for(case, adapter, device)
     results = []
     for door in doors:

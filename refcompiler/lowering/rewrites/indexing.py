@@ -154,10 +154,15 @@ def searchsorted(
     for _ in range(size.bit_length()):
         middle = (low + high) // 2
         inside = middle.clamp(max=size - 1)
-        probe = take(ranked, 0, inside) if ranked.dim() == 1 else ranked.gather(-1, inside)
+        probe = take_flat(ranked, inside) if ranked.dim() == 1 else ranked.gather(-1, inside)
         past = (probe > keys if right or side == "right" else probe >= keys) | (low == high)
         low, high = torch.where(past, low, middle + 1), torch.where(past, middle, high)
     return low.int() if out_int32 else low
+
+
+@rewrites(aten.bucketize.Tensor, aten.bucketize.Scalar)
+def bucketize(values: Tensor | float, boundaries: Tensor, **options: bool) -> Tensor:
+    return searchsorted(boundaries, values, **options)
 
 
 @rewrites(aten.repeat_interleave.Tensor)

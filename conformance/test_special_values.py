@@ -1,0 +1,114 @@
+"""NaN, infinity, ties, and magnitudes at which a textbook formula loses its digits."""
+
+import torch
+import torch.nn.functional as F
+
+from refcompiler.testing.cases import Cases, Random
+
+from .common import INF, NAN
+
+cases = Cases("special-values")
+
+EDGES = torch.tensor([NAN, INF, -INF, 0.0, -0.0, 1, -1, 0.5, -0.5, 2, -2, 2.5, -3])
+ROWS = torch.tensor(
+    [
+        [1, NAN, INF, 3, NAN, -INF],
+        [INF, 2, INF, -INF, 0, NAN],
+        [-INF] * 6,
+        [2, 5, 5, -1, -1, 0],
+        [NAN] * 6,
+        [INF, 1, -2, 0, INF, 4],
+    ]
+)
+
+
+def each(names):
+    functions = [getattr(torch, name, None) or getattr(F, name) for name in names.split()]
+    return lambda *operands: [function(*operands) for function in functions]
+
+
+def family(table, *operands):
+    for name, function in table.items():
+        for dtype in (torch.float32, torch.float16):
+            cases.add(f"{name}/{dtype}", function, *(x.to(dtype) for x in operands))
+
+
+family(
+    {
+        "trigonometry": each("sin cos tan asin acos atan sinc"),
+        "hyperbolic": each("sinh cosh tanh asinh acosh atanh"),
+        "exponentials": each("exp exp2 expm1 sigmoid erf"),
+        "logarithms": each("log log2 log10 log1p logit"),
+        "roots": each("sqrt rsqrt reciprocal"),
+        "rounding": each("floor ceil round trunc frac sign"),
+        "activations": each("elu selu softplus hardtanh leaky_relu logsigmoid hardsigmoid"),
+        "classes": each("isfinite isposinf isneginf logical_not"),
+        "nan_to_num": lambda x: x.nan_to_num(7, 8, -9),
+        "scalar-powers": lambda x: [x**n for n in (0, 1, 2, 3, 5, -1, -2, 1.5)] + [2**x, 1**x],
+    },
+    EDGES,
+)
+family(
+    {
+        **{name: each(name) for name in ("atan2", "pow", "fmod", "remainder", "floor_divide")},
+        **{name: each(name) for name in ("hypot", "xlogy", "logaddexp", "isclose", "div")},
+        "fmax-fmin": each("fmax fmin"),
+        "trunc-divide": lambda x, y: x.div(y, rounding_mode="trunc"),
+        "clamp-by-tensors": lambda x, y: (x.clamp(min=y), x.clamp(max=y)),
+    },
+    EDGES[:, None],
+    EDGES,
+)
+family(
+    {
+        "argmax": lambda x: (x.argmax(1), x.argmin(1), x.argmax(0), x.argmax()),
+        "max-with-indices": lambda x: (x.max(1), x.min(1)),
+        "sort": lambda x: (x.sort(stable=True), x.sort(dim=0, descending=True, stable=True)),
+        "topk": lambda x: (x.topk(3).values, x.topk(4, largest=False).values),
+        "median": lambda x: (x.median(1).values, x.kthvalue(5).values),
+        "sums": lambda x: (x.sum(1), x.nansum(1), x.cumsum(1), x.prod(1), x.logsumexp(1)),
+        "variance": lambda x: (x.var(1), x[:, :1].std(1)),
+        "cummax": lambda x: (x.cummax(1), x.cummin(1)),
+        "pool-with-indices": lambda x: F.max_pool2d(x[None], 2, 1, 1, return_indices=True),
+        "pool-ceil": lambda x: [
+            pool(x[None], 4, ceil_mode=True) for pool in (F.max_pool2d, F.avg_pool2d)
+        ],
+        "adaptive-pool": lambda x: F.adaptive_avg_pool2d(x[None], (6, 4)),
+        "masks-hide-them": lambda x: (x.tril(), x.masked_fill(~x.isfinite(), 0), x.diag()),
+        "scatter-keeps-them-apart": lambda x: [
+            x.flip(0).scatter_reduce(1, (x > 1).long(), x, how) for how in ("sum", "amax")
+        ],
+        "nearest": lambda x: F.interpolate(x[None, None], scale_factor=(2, 2)),
+    },
+    ROWS,
+)
+
+for name in ("expm1", "log1p", "sinh", "tanh", "asinh", "atanh", "erf", "elu"):
+    for size in (1e-10, 1e-4):
+        cases.add(f"tiny/{name}/{size}", each(name), Random(64, within=(-size, size)))
+for name in ("sin", "cos", "atan", "asinh", "sigmoid", "softplus", "logsigmoid"):
+    cases.add(f"huge/{name}", each(name), Random(64, within=(-1e6, 1e6)))
+for size in (1e4, 1e10, 1e38):
+    for divisor in (3.0, 1e-30):
+        cases.add(
+            f"huge/remainder/{size}-by-{divisor}",
+            each("remainder fmod"),
+            Random(256, within=(-size, size)),
+            Random(256, within=(-divisor, divisor)),
+        )
+cases.add("huge/hypot", torch.hypot, *[Random(64, within=(1e30, 1e38))] * 2)
+cases.add("huge/variance-about-a-large-mean", torch.var, Random(256, within=(1e4, 1e4 + 1)))
+cases.add("huge/logsumexp", lambda x: x.logsumexp(1), Random(4, 16, within=(-1e4, 1e4)))
+cases.add("subnormal/remainder", torch.fmod, *[Random(64, within=(-1e-39, 1e-39))] * 2)
+
+# Rounding turns an error in the last bit into an error of 1.
+TENTHS = torch.arange(-40, 41) / 10
+cases.add("whole/floor-divide", lambda x, y: (x // y).int(), TENTHS, torch.tensor([[0.1], [-0.3]]))
+cases.add("whole/log2", lambda x: x.log2().frac() == 0, torch.arange(-126, 128).exp2())
+cases.add("whole/halves-round-to-even", lambda x: (x * 5).round().int(), torch.arange(-8, 9) / 2)
+cases.add(
+    "whole/negative-powers",
+    torch.pow,
+    torch.arange(-3, 4)[:, None],
+    torch.tensor([-3, -2, -1, 0, 1, 2, 39]),
+)

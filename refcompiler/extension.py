@@ -1,0 +1,43 @@
+"""Lets users give an op of their own a converter."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+
+import refcompiler.conversion  # noqa: F401 (ours register first, so that a user's replaces them)
+from refcompiler import registry
+from refcompiler.errors import OptionError
+from refcompiler.settings import operators
+
+
+def converter(
+    *ops: Any,
+    dtypes: Collection[torch.dtype] = registry.FLOATS,
+    check: Callable[..., str | None] | None = None,
+    dynamic_shapes: bool = True,
+) -> Callable[[registry.Function], registry.Function]:
+    """Register `convert(net, *arguments)` for ops. docs/operators.md says what it can use.
+
+    Args:
+        ops: op objects, their names, or functions decorated with `torch.library.custom_op`.
+        dtypes: what the op's first tensor argument may be.
+        check: gets the arguments as example values; returns why it declines, or None.
+        dynamic_shapes: whether sizes may be symbolic.
+    """
+    try:
+        overloads = operators([getattr(op, "_opoverload", op) for op in ops])
+    except ValueError as error:
+        raise OptionError(f"converter: {error}") from None
+    pure = [op for op in overloads if op._schema.returns and not op._schema.is_mutable]
+    if not pure:
+        raise OptionError(
+            "converter needs an op that returns a result and writes to no argument; "
+            f"got {sorted(map(str, overloads))}"
+        )
+    if not isinstance(dtypes, Collection) or not dtypes or not set(dtypes) <= registry.ANY:
+        known = ", ".join(sorted(map(str, registry.ANY)))
+        raise OptionError(f"converter: dtypes must be a collection of {known}, not {dtypes!r}")
+    if check is not None and not callable(check):
+        raise OptionError(f"converter: check must be a function, not {check!r}")
+    return registry.converter(*pure, dtypes=dtypes, check=check, dynamic_shapes=dynamic_shapes)
