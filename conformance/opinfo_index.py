@@ -22,7 +22,7 @@ MOST_PER_DTYPE = 14  # of one op, or the 1,440 samples of max_pool2d would outwe
 LEFT_OUT = {
     "backward ops": "*backward* *.grad *.grad_oriented *.subgradients_at_zero",
     "random ops": "bernoulli rand* nn.functional.fractional_max_pool*",
-    "variants that repeat another's samples": "polygamma.*_n_[1-4] special.polygamma.* mvlgamma.*_p_[35]",
+    "repeats of other entries": "polygamma.*_n_[1-4] special.polygamma.* mvlgamma.*_p_[35]",
     "Fourier transforms": "fft.* stft istft",
     "factorisations and solvers": """
         cholesky* geqrf logdet lu lu_* matrix_exp ormqr pinverse qr svd* pca_lowrank norm.nuc

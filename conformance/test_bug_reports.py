@@ -1,4 +1,4 @@
-"""Each case probes for the kind of fault in one public bug report. None is the reporter's own code."""
+"""Each case probes for the kind of fault in a public bug report. None is the reporter's code."""
 
 import torch
 import torch.nn.functional as F

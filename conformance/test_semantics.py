@@ -188,6 +188,15 @@ cases.add(
     ),
     may_fall_back=True,
 )
+cases.add("random/unread-draw", lambda x: (torch.rand(()), x + 1)[1], X, segments=1)
+cases.add(
+    "constants-on-the-cpu",
+    lambda x: (x / torch.tensor(3.0).sqrt())[torch.tensor([2, 0])].masked_fill(
+        x[:2] > 0, torch.tensor(2)
+    ),
+    X,
+    segments=1,
+)
 cases.add(
     "branches-in-the-graph",
     lambda x: torch.cond(x.sum() > 0, lambda t: t.sin(), lambda t: t.cos(), (x * 2,)) + 1,

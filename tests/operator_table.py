@@ -35,8 +35,9 @@ def render():
     lines = [
         "# Operator table",
         "",
-        f"Written by `python -m tests.operator_table`, with torch {TORCH}. Of the {len(core)} Core ATen",
-        f"overloads, {count} run in TensorRT; each has a `core-aten/` conformance case that shows it.",
+        f"Written by `python -m tests.operator_table`, with torch {TORCH}.",
+        f"Of the {len(core)} Core ATen overloads, {count} run in TensorRT.",
+        "Each has a `core-aten/` conformance case that shows it.",
         "[Operators](operators.md) lists the arguments that are declined. A converter's dtypes are",
         "those of the op's first tensor, where PyTorch has a kernel for them.",
     ]

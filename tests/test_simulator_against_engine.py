@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from refcompiler import RefCompilerError
 from refcompiler.conversion import builder, library
 from refcompiler.conversion.network import Network, Value
 from refcompiler.conversion.translate import InputBinding, OutputBinding, Translation
@@ -36,7 +37,8 @@ def convolution(net, x):
 
 
 def deconvolution(net, x):
-    x, kernel = x.widened() if x.dtype == torch.bfloat16 else x, KERNEL[:4].to(x.dtype)
+    kernel = KERNEL[:4].to(x.dtype)
+    x = x.widened() if x.dtype == torch.bfloat16 else x  # in which the layer does not build
     settings = {"stride_nd": (2, 3), "padding_nd": (1, 0), "num_groups": 2}
     result = net.layer("deconvolution_nd", x, 4, (3, 2), kernel.to(x.dtype), None, **settings)
     return result.to(kernel.dtype)
@@ -88,8 +90,8 @@ FLOAT_PROBES = {
         [X],
         X[1:, :, [0, 0], 1::3].flip(1),
     ),
-    "slice-fill": (
-        lambda net, x: x.slice([0, 0, -1, 2], [2, 4, 9, 6], [1] * 4, net.constant(5, x.dtype)),
+    "pad": (
+        lambda net, x: x.pad([0, 0, -1, 2], [2, 4, 9, 6], 5),
         [X],
         F.pad(X, (-2, 0, 1, 2), value=5),
     ),
@@ -176,9 +178,9 @@ for op, function in {
     "MIN": torch.amin,
 }.items():
     FLOAT_PROBES[f"reduce-{op}"] = (
-        lambda net, x, op=op: net.reduce(op, x, [0, 2], True),
+        lambda net, x, op=op: net.reduce(op, x, [2], True),
         [X],
-        function(X, (0, 2), True),
+        function(X, 2, True),
     )
 
 SPECIAL = torch.tensor([NAN, math.inf, -0.5, 0.0])
@@ -324,3 +326,22 @@ def test_every_simulated_kind_has_a_probe():
         Simulator(translated(write, inputs, False)) for write, inputs, *_ in PROBES.values()
     ]
     assert set().union(*(each.layer_kinds for each in simulators)) == set(simulated_layers.LAYERS)
+
+
+UNSAFE = {
+    "several dimensions": lambda net, x: net.layer(
+        "reduce", x, net.trt.ReduceOperation.SUM, 3, True
+    ),
+    "slice that fills": lambda net, x: net.layer(
+        "slice", x, [-1] * 4, [2] * 4, [1] * 4, mode=net.trt.SampleMode.FILL
+    ),
+    "3-D deconvolution": lambda net, x: net.layer(
+        "deconvolution_nd", x.with_rank(5), 1, (1, 1, 1), torch.ones(2), None
+    ),
+}
+
+
+@pytest.mark.parametrize("form", UNSAFE)
+def test_simulator_refuses_what_the_engine_gets_wrong(form):
+    with pytest.raises(RefCompilerError, match=f"{form} is not safe"):
+        Simulator(translated(UNSAFE[form], [X], gpu=False))

@@ -121,24 +121,28 @@ class Value:
         """With leading dimensions of size 1."""
         return self if rank == self.rank else self.reshape([1] * (rank - self.rank) + self.shape)
 
-    def slice(
-        self,
-        start: Sequence[Size],
-        shape: Sequence[Size],
-        stride: Sequence[Size],
-        fill: Value | None = None,
-    ) -> Value:
-        """Element `i` is `self[start + i * stride]`, or `fill` where that is out of bounds."""
+    def slice(self, start: Sequence[Size], shape: Sequence[Size], stride: Sequence[Size]) -> Value:
+        """Element `i` is `self[start + i * stride]`."""
         parts = (start, shape, stride)
         known = [[size if isinstance(size, int) else 1 for size in part] for part in parts]
         layer = self.net.add("slice", self, *known)
         for index, part in enumerate(parts, start=1):
             if not all(isinstance(size, int) for size in part):
                 layer.set_input(index, self.net.vector(part).tensor)
-        if fill is not None:
-            layer.mode = self.net.trt.SampleMode.FILL
-            layer.set_input(4, fill.tensor)
         return self.net.output_of(layer, shape)
+
+    def pad(self, start: Sequence[Size], shape: Sequence[Size], fill: Operand) -> Value:
+        """Element `i` is `self[start + i]`, or `fill` where that is out of bounds.
+
+        The slice layer can fill too, but TensorRT-RTX then gives wrong results between convolutions.
+        """
+        x = self
+        for dim, (first, size, own) in enumerate(zip(start, shape, self.shape, strict=True)):
+            if not (_same(first, 0) and _same(size, own)):
+                places = self.net.iota(size) + first
+                inside = ((places > -1) & (places < own)).along(dim, x.rank)
+                x = self.net.where(inside, x.take(places.clip(0, own - 1), dim), fill)
+        return x
 
     def narrow(self, dim: int, start: Size, length: Size, step: Size = 1) -> Value:
         def along(rest: Sequence[Size], size: Size) -> list[Size]:
@@ -151,6 +155,10 @@ class Value:
 
     def take(self, indices: Value, dim: int = 0) -> Value:
         """Replace a dimension with those of the indices."""
+        if self.constant is not None and indices.constant is not None and indices.rank == 1:
+            return Value(
+                self.net, self.constant[(slice(None),) * (dim % self.rank) + (indices.constant,)]
+            )
         return self.net.layer("gather", self, indices, dim % self.rank)
 
     def along(self, dim: int, rank: int) -> Value:
@@ -167,10 +175,7 @@ class Value:
 
     def expand(self, shape: Sequence[Size]) -> Value:
         source = self.with_rank(len(shape))
-        if all(
-            have is want or (isinstance(have, int) and have == want)
-            for have, want in zip(source.shape, shape, strict=True)
-        ):
+        if all(map(_same, source.shape, shape)):
             return source
         stride = [0 if isinstance(size, int) and size == 1 else 1 for size in source.shape]
         return source.slice([0] * len(shape), shape, stride)
@@ -298,11 +303,11 @@ class Network:
         return self.layer("select", *_spread_booleans([value.with_rank(rank) for value in values]))
 
     def reduce(self, op: str, x: Value, dims: Iterable[int], keepdim: bool) -> Value:
-        if x.rank == 0:
-            return x
-        return self.layer(
-            "reduce", x, getattr(self.trt.ReduceOperation, op), axes(x, dims), keepdim
-        )
+        """One dimension at a time: TensorRT-RTX fuses several wrongly with an earlier reduction."""
+        operation = getattr(self.trt.ReduceOperation, op)
+        for dim in sorted({dim % x.rank for dim in dims if x.rank}, reverse=True):
+            x = self.layer("reduce", x, operation, 1 << dim, keepdim)
+        return x
 
     def isnan(self, x: Value) -> Value:
         return self.unary("ISNAN", x)
@@ -338,6 +343,10 @@ class Network:
             return list(operands)
         # Casting in the network, not before it, lets TensorRT keep float16 weights and kernels.
         return [self.layer("cast", x, self.library.dtypes[torch.float32]) for x in operands]
+
+
+def _same(left: Size, right: Size) -> bool:
+    return left is right or (isinstance(left, int) and left == right)
 
 
 def _spread_booleans(operands: list[Value]) -> list[Value]:

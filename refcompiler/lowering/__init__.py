@@ -33,6 +33,7 @@ def purify(program: Program, settings: Settings, tracer: SubgraphTracer) -> muta
 
 def lower(pure: mutation.Pure, settings: Settings, tracer: SubgraphTracer) -> Lowered:
     body, tail = epilogue.split(pure, tracer)
+    _drop_unread_draws(body)
     body = Decomposer(tracer, settings).run(body)
     batch_norm.fold_into_convolutions(body, tracer.fake_mode, settings)
     folding.fold_constants(body)
@@ -40,6 +41,14 @@ def lower(pure: mutation.Pure, settings: Settings, tracer: SubgraphTracer) -> Lo
     sizes.hoist(body)
     inputs = len(graphs.placeholders(body)) - len(pure.state)
     return Lowered(body, tail, pure.state, [index for index in pure.updated if index < inputs])
+
+
+def _drop_unread_draws(graph: Graph) -> None:
+    """Such as LayerDrop's in eval mode. Beside a draw that is read they stay, to keep its numbers."""
+    draws = [node for node in graph.nodes if graphs.is_random(node)]
+    if not any(node.users for node in draws):
+        for node in draws:
+            graph.erase_node(node)
 
 
 def shared_constants(program: Program) -> list[Node]:

@@ -32,6 +32,7 @@ class Decomposer:
     def run(self, source: Graph) -> Graph:
         strides.resolve(source, self.tracer, self.settings)
         folding.fold_constants(source)
+        folding.move_constants(source, self.tracer.fake_mode)
         graph = Graph()
         copies: dict[Node, Any] = {}
         for node in source.nodes:

@@ -2,13 +2,25 @@
 
 import torch
 from torch._ops import OpOverload
+from torch._subclasses import FakeTensorMode
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from refcompiler import graphs, symbols
+from refcompiler.graphs import aten
 
 # A result may outgrow its operands up to this many elements. Past it, computing beats storing.
 _MAX_GROWTH = 1 << 20
+
+_MIX_DEVICES = {
+    aten.copy,
+    aten.fill,
+    aten.index,
+    aten.index_put,
+    aten.index_fill,
+    aten.masked_fill,
+    aten.where,
+}
 
 
 def fold_constants(graph: Graph) -> None:
@@ -34,6 +46,23 @@ def fold_constants(graph: Graph) -> None:
                 if not operand.users:
                     del operand.meta[graphs.ATTRIBUTE]  # frees each intermediate as we go
                     graph.erase_node(operand)
+
+
+def move_constants(graph: Graph, fake_mode: FakeTensorMode) -> None:
+    """PyTorch lets a scalar or an index stay on the CPU. An engine needs it on its own device."""
+    for node in graph.nodes:
+        op, result = node.target, graphs.value(node)
+        if not isinstance(op, OpOverload) or not isinstance(result, torch.Tensor):
+            continue
+        if torch.Tag.pointwise not in op.tags and op.overloadpacket not in _MIX_DEVICES:
+            continue
+        for operand in node.all_input_nodes:
+            constant = graphs.constant_of(operand)
+            if constant is not None and constant.is_cpu and not result.is_cpu:
+                moved = constant.to(result.device)
+                example = fake_mode.from_tensor(moved, static_shapes=True)
+                with graph.inserting_before(node):
+                    node.replace_input_with(operand, graphs.add_constant(graph, moved, example))
 
 
 def _replace_empty_tensors(graph: Graph) -> None:

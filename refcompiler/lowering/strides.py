@@ -14,7 +14,7 @@ _READS = (aten.as_strided.default, aten.as_strided_copy.default)
 
 
 def resolve(graph: Graph, tracer: SubgraphTracer, settings: Settings) -> None:
-    """Make it a gather where the graph itself lays the memory out; else keep its views in PyTorch."""
+    """Make it a gather where the graph lays the memory out; else keep its views in PyTorch."""
     nodes = [
         node for node in graph.nodes if node.target in (*_READS, aten.as_strided_scatter.default)
     ]

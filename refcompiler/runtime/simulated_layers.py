@@ -4,7 +4,6 @@ Each function reads a layer's attributes and returns the computation, which outl
 tests/test_simulator_against_engine.py holds every one against the real engine.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +15,9 @@ from torch import Tensor
 Compute = Callable[..., Any]
 
 LAYERS: dict[str, tuple[str, Callable[..., Compute]]] = {}
+
+# Refusing these forms here shows, without a GPU, a converter that would emit them.
+_MISCOMPILED = "is not safe in TensorRT-RTX, which fuses it wrongly with the layers around it"
 
 
 def _layer(
@@ -38,7 +40,7 @@ def _require(condition: bool, what: str) -> None:
 
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """A float that is out of an integer's range saturates. A NaN is 0 in int32, and least in int64."""
+    """A float beyond an integer's range saturates. A NaN is 0 in int32, and least in int64."""
     if not x.is_floating_point() or dtype not in (torch.int32, torch.int64):
         return x.to(dtype)
     limits, x = torch.iinfo(dtype), x.double()
@@ -166,7 +168,7 @@ def slice_(layer: Any) -> Compute:
     dynamic = {i for i in range(1, layer.num_inputs) if layer.get_input(i) is not None}
     names = enumerate(("start", "shape", "stride"), start=1)
     fixed = [None if index in dynamic else list(getattr(layer, name)) for index, name in names]
-    mode = layer.mode.name
+    _require(layer.mode.name == "STRICT_BOUNDS", f"a slice that fills {_MISCOMPILED}")
 
     def compute(x: Tensor, *given: Any) -> Tensor:
         parts = [
@@ -177,10 +179,8 @@ def slice_(layer: Any) -> Compute:
                 continue
             positions = start + stride * torch.arange(size)
             inside = (positions >= 0) & (positions < x.shape[dim])
-            _require(mode == "FILL" or bool(inside.all()), "the slice is out of bounds")
-            x = x.index_select(dim, positions.clamp(0, x.shape[dim] - 1))
-            if mode == "FILL":
-                x = torch.where(inside.view(-1, *[1] * (x.dim() - dim - 1)), x, given[3])
+            _require(bool(inside.all()), "the slice is out of bounds")
+            x = x.index_select(dim, positions)
         return x
 
     return compute
@@ -246,7 +246,7 @@ def _skipping_nan(x: Tensor, neutral: float) -> Tensor:
 _REDUCTIONS: dict[str, Compute] = {
     "SUM": torch.sum,
     "AVG": torch.mean,
-    "PROD": lambda x, dims, keep: functools.reduce(lambda y, d: y.prod(d, keep), dims[::-1], x),
+    "PROD": torch.prod,
     "MAX": lambda x, *how: torch.amax(_skipping_nan(x, -math.inf), *how),
     "MIN": lambda x, *how: torch.amin(_skipping_nan(x, math.inf), *how),
 }
@@ -255,7 +255,8 @@ _REDUCTIONS: dict[str, Compute] = {
 @_layer("REDUCE", "IReduceLayer")
 def reduce(layer: Any) -> Compute:
     function, dims, keep = _REDUCTIONS[layer.op.name], _dims(layer.axes), layer.keep_dims
-    return lambda x: function(x, dims, keep)
+    _require(len(dims) == 1, f"a reduction over several dimensions {_MISCOMPILED}")
+    return lambda x: function(x, dims[0], keep)
 
 
 @_layer("TOPK", "ITopKLayer")
@@ -341,7 +342,7 @@ def convolution(layer: Any, kernel: Tensor | None = None, bias: Tensor | None = 
 def deconvolution(layer: Any, kernel: Tensor | None = None) -> Compute:
     window, maps, groups = tuple(layer.kernel_size_nd), layer.num_output_maps, layer.num_groups
     stride, dilation, padding = tuple(layer.stride_nd), tuple(layer.dilation_nd), _padding(layer)
-    spread = {2: F.conv_transpose2d, 3: F.conv_transpose3d}[len(window)]
+    _require(len(window) == 2, f"a 3-D deconvolution {_MISCOMPILED}")
 
     def compute(x: Tensor, given: Tensor | None = kernel) -> Tensor:
         assert given is not None
@@ -350,7 +351,7 @@ def deconvolution(layer: Any, kernel: Tensor | None = None) -> Compute:
 
         def over(part: slice) -> Tensor:
             operands = grouped[:, :, part].flatten(1, 2), weight[:, part].flatten(0, 1)
-            return spread(*operands, None, stride, 0, 0, groups, dilation)
+            return F.conv_transpose2d(*operands, None, stride, 0, 0, groups, dilation)
 
         result = _accumulate(over, weight.shape[1], math.prod(window), x.dtype)
         return F.pad(result, [-size for size in padding])

@@ -62,7 +62,10 @@ class _Step:
         self.frees: list[str] = []
         layer.__class__ = getattr(net.trt, class_name)  # exposes the attributes of its kind
         weights = net.layer_weights.get(self.name, [])
-        self.compute: Callable[..., Any] = prepare(layer, *weights)
+        try:
+            self.compute: Callable[..., Any] = prepare(layer, *weights)
+        except (RuntimeError, KeyError) as error:
+            raise TensorRTError(f"cannot simulate {self.name}: {first_line(error)}") from error
 
 
 def _in_order(steps: list[_Step]) -> list[_Step]:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import random
 import re
 import unittest
 import warnings
@@ -10,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
+import numpy
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.utils import _pytree as pytree
@@ -32,7 +34,7 @@ class Sample:
     def as_function(
         self, device: torch.device, copying: bool = False
     ) -> tuple[Callable[..., Any], list[torch.Tensor]]:
-        """A function of the sample's tensors alone, which the tracers can take, and those tensors."""
+        """A function of the sample's tensors alone, which tracers can take, and those tensors."""
         tensors: dict[str, torch.Tensor] = {}
         scope: dict[str, Any] = {"op": self.op}
 
@@ -103,17 +105,27 @@ def samples(op_name: str, dtype_name: str) -> dict[str, Sample]:
     found: dict[str, Sample] = {}
     if info is None or dtype not in info.supported_dtypes("cpu"):
         return found
-    with torch.random.fork_rng([]), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        torch.manual_seed(0)
-        for drawn in info.sample_inputs("cpu", dtype):
-            sample = Sample(info.op, (drawn.input, *drawn.args), drawn.kwargs)
-            found.setdefault(name_of(sample, dtype), sample)
+    # What a second draw changes is left out of the name: another version would draw it otherwise.
+    for sample, twin in zip(_draw(info, dtype, 0), _draw(info, dtype, 1), strict=False):
+        words = [re.split(r"([,+=])", _describe(each, dtype)) for each in (sample, twin)]
+        name = "".join(a if a == b else "any" for a, b in zip(*words, strict=False))
+        short = f"{name[: _NAME_LENGTH - 9]}-{digest(name)}"
+        found.setdefault(name if len(name) <= _NAME_LENGTH else short, sample)
     return found
 
 
-def name_of(sample: Sample, dtype: torch.dtype) -> str:
-    """Such as `5x5,dim=1`: the tensors' shapes and the other arguments. A long one ends in a hash."""
+def _draw(info: Any, dtype: torch.dtype, seed: int) -> list[Sample]:
+    with torch.random.fork_rng([]), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.default_generator.manual_seed(seed)
+        random.seed(seed)
+        numpy.random.seed(seed)
+        drawn = info.sample_inputs_func(info, "cpu", dtype, False)
+        return [Sample(info.op, (each.input, *each.args), each.kwargs) for each in drawn]
+
+
+def _describe(sample: Sample, dtype: torch.dtype) -> str:
+    """Such as `5x5,dim=1`: the tensors' shapes and the other arguments."""
 
     def describe(value: Any) -> str:
         if isinstance(value, torch.Tensor):
@@ -129,8 +141,7 @@ def name_of(sample: Sample, dtype: torch.dtype) -> str:
         return re.sub(r"[^\w.-]+", "_", text.replace("torch.", ""), flags=re.ASCII)
 
     keywords = [f"{key}={describe(value)}" for key, value in sorted(sample.kwargs.items())]
-    name = ",".join([*map(describe, sample.args), *keywords])
-    return name if len(name) <= _NAME_LENGTH else f"{name[: _NAME_LENGTH - 9]}-{digest(name)}"
+    return ",".join([*map(describe, sample.args), *keywords])
 
 
 def digest(text: str) -> str:

@@ -1,6 +1,6 @@
 """Convolution, plain and transposed. TensorRT has no 1-D form, so that gains a dimension."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -38,24 +38,31 @@ def convolution(
 ) -> Value:
     count, shape = x.rank - 2, net.shape
     stride, padding, dilation = (per_dim(values, count) for values in (stride, padding, dilation))
+    output_padding = per_dim(output_padding, count)
     if count == 1:
         x, weight, shape = x.unsqueeze(-1), weight.unsqueeze(-1), [*shape, 1]
         stride, padding, dilation = [*stride, 1], [*padding, 0], [*dilation, 1]
     [x] = net.accumulated(x)
-    if transposed:
-        x = x.widened() if x.dtype == torch.bfloat16 else x  # which this layer fails to build in
-        weight = _dilated(net, weight.to(x.dtype), dilation)
+    # The transposed layer fails in bfloat16, with a dilation, and in 3-D beside a cast.
+    if transposed and count < 3 and set(dilation) == {1} and x.dtype != torch.bfloat16:
         result = _apply(
             net, "deconvolution_nd", x, weight, None, stride_nd=stride, num_groups=groups
         )
         # Padding crops the full result, and output padding may reach past its end.
-        if any(padding) or any(output_padding):
-            result = result.slice([0, 0, *padding], shape, [1] * x.rank, net.constant(0, x.dtype))
+        if any(extra > pad for extra, pad in zip(output_padding, padding, strict=False)):
+            result = result.pad([0, 0, *padding], shape, 0)
+        elif any(padding):
+            result = result.slice([0, 0, *padding], shape, [1] * x.rank)
     else:
+        if transposed:
+            x, weight = _as_plain(
+                net, x, weight, groups, zip(shape[2:], stride, padding, dilation, strict=True)
+            )
+            stride, padding = [1] * len(stride), [0] * len(stride)
         geometry = {"stride_nd": stride, "padding_nd": padding, "dilation_nd": dilation}
-        folds = bias is not None and bias.constant is not None and weight.constant is not None
-        shift, bias = (bias.to(x.dtype).constant, None) if folds else (None, bias)  # type: ignore[union-attr]
+        shift = None if bias is None or weight.constant is None else bias.to(x.dtype).constant
         result = _apply(net, "convolution_nd", x, weight, shift, num_groups=groups, **geometry)
+        bias = bias if shift is None else None
     if bias is not None:
         result = result + bias.to(x.dtype).along(1, x.rank)
     return result.reshape(net.shape) if count == 1 else result
@@ -72,11 +79,19 @@ def _apply(
     return net.output_of(layer)
 
 
-def _dilated(net: Network, weight: Value, dilation: list[int]) -> Value:
-    """With zeros between the taps. The layer's own dilation fails to build beside a stride."""
-    for dim, gap in enumerate(dilation, start=2):
-        if gap > 1:
-            places = torch.arange((weight.dims[dim] - 1) * gap + 1)
-            is_tap = Value(net, places % gap == 0).along(dim, weight.rank)
-            weight = net.where(is_tap, weight.take(Value(net, places // gap), dim), 0)
-    return weight
+def _as_plain(
+    net: Network, x: Value, weight: Value, groups: int, geometry: Iterable[tuple[Any, ...]]
+) -> tuple[Value, Value]:
+    """A transposed convolution is a plain one with the kernel flipped, on an input spread with zeros."""
+    channels, maps, *window = weight.dims
+    weight = weight.reshape([groups, channels // groups, maps, *window])
+    weight = weight.permute([0, 2, 1, *range(3, weight.rank)])
+    weight = weight.reshape([groups * maps, channels // groups, *window])
+    for dim, (size, stride, padding, dilation) in enumerate(geometry, start=2):
+        taps = weight.dims[dim]
+        weight = weight.take(Value(net, torch.arange(taps).flip(0)), dim)
+        places = net.iota(size + dilation * (taps - 1)) + (padding - dilation * (taps - 1))
+        filled = (places > -1) & (places // stride < x.shape[dim]) & (places % stride).equals(0)
+        spread = x.take(net.where(filled, places // stride, 0), dim)
+        x = net.where(filled.along(dim, x.rank), spread, 0)
+    return x, weight

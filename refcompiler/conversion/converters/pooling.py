@@ -30,7 +30,7 @@ class _Windows:
             steps = zip(net.shape[-self.count :], self.stride, self.size, strict=True)
             shape = [*x.shape[:2], *((n - 1) * stride + size for n, stride, size in steps)]
             start = [0, 0, *(-pad for pad in padding)]
-            x = x.slice(start, shape, [1] * x.rank, net.constant(fill, x.dtype))
+            x = x.pad(start, shape, fill)
             padding = [0] * self.count
         attributes.update(stride_nd=self.stride, padding_nd=padding)
         pooling = getattr(net.trt.PoolingType, kind)

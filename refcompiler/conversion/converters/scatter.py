@@ -137,11 +137,8 @@ def scatter_reduce(
     include_self: bool = True,
 ) -> Value:
     x, dim, index, source = _operands(net, x, dim, index, source)
-    # The index may be smaller than `x` in the other dimensions. Pad it with -1, which meets nothing.
+    # The index may be smaller than `x` in other dimensions. Pad it with -1, which meets nothing.
     shape = [*x.shape[:dim], index.shape[dim], *x.shape[dim + 1 :]]
-    index, source = (
-        part.slice([0] * x.rank, shape, [1] * x.rank, fill=net.constant(-1, part.dtype))
-        for part in (index, countable(source))
-    )
+    index, source = index.pad([0] * x.rank, shape, -1), source.pad([0] * x.rank, shape, 0)
     how = {"add": "sum", "multiply": "prod", "max": "amax", "min": "amin"}.get(how, how)
     return _combine(net, x, dim, index, source, how, include_self).reshape(net.shape)

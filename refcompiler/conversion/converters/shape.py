@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from refcompiler.conversion.converters.reduction import countable
 from refcompiler.conversion.network import Network, Operand, Size, Value
 from refcompiler.graphs import aten
 from refcompiler.registry import FLOATS, converter
@@ -115,8 +114,7 @@ def flip(net: Network, x: Value, dims: list[int]) -> Value:
 def constant_pad(net: Network, x: Value, pad: list[Size], value: Operand) -> Value:
     before = [0 - size for size in pad[::2]][::-1]
     start = [0] * (x.rank - len(before)) + before
-    fill = countable(net.constant(value, net.dtype))
-    return countable(x).slice(start, net.shape, [1] * x.rank, fill=fill)
+    return x.pad(start, net.shape, net.constant(value, net.dtype))
 
 
 def _doubles(x: Any, output_size: Any, scale_factors: Any) -> str | None:

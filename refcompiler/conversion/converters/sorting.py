@@ -23,7 +23,8 @@ def _few_enough(x: torch.Tensor, k: Any, *_: Any) -> str | None:
 @converter(aten.topk.default, check=_few_enough)
 def topk(net: Network, x: Value, k: Size, dim: int, largest: bool, *_: Any) -> list[Value]:
     rank = max(x.rank, 2)  # the layer needs two dimensions
-    x, dim = countable(x).with_rank(rank), dim % max(x.rank, 1) + rank - max(x.rank, 1)
+    dim = dim % rank if x.rank > 1 else 1
+    x = countable(x).with_rank(rank)
     operation = getattr(net.trt.TopKOperation, "MAX" if largest else "MIN")
 
     def best(keys: Value) -> list[Value]:

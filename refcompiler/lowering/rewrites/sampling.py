@@ -90,7 +90,7 @@ def _resize(
 
 
 def _upsample(op: Any, mode: str, x: Tensor, *arguments: Any) -> Any:
-    """Takes each overload: sizes, `align_corners` if it has one, then a list or a run of factors."""
+    """For each overload: sizes, `align_corners` if it has one, then a list or run of factors."""
     rest = list(arguments[1:])
     aligned = not mode.startswith("nearest") and rest.pop(0)
     factors = (rest[0] or []) if op is op.overloadpacket.vec else rest
