@@ -70,7 +70,7 @@ CALLS = {
     "_native_batch_norm_legit.no_stats": lambda op, x: op(x, channels(x), None, True, 0.1, 1e-5)[0],
     "_native_batch_norm_legit_no_training": lambda op, x: op(x, *[channels(x)] * 4, 0.1, 1e-5)[0],
     "native_group_norm": lambda op, x: op(x, channels(x), channels(x), 2, 4, 36, 2, 1e-5)[0],
-    "native_layer_norm": lambda op, x: op(x, [6], x[0, 0, 0], None, 1e-5)[0],
+    "native_layer_norm": lambda op, x: op(x.flatten(2), [36], x[0, 0].flatten(), None, 1e-5)[0],
     "native_dropout": lambda op, x: op(x, 0.5, False),
     "_to_copy": lambda op, x: op(x, dtype=torch.bool),
     "addmm": lambda op, x: op(x[0, 0, 0], x[0, 1], x[0, 2]),

@@ -19,6 +19,17 @@ for name, function in NESTED_REDUCTIONS.items():
     for shape in ((2, 3), (2, 3, 4)):
         cases.add(f"{name}/rank-{len(shape)}", function, Random(*shape), Random(*shape), segments=1)
 
+ON_AN_IMAGE = {
+    "relative-to-the-first": lambda x: (x - x[..., :1]).square().sum(1),
+    "similar-to-the-first": lambda x: (x[0, 0] @ x[0, 0, :1].T, (x * x[:, :, :1]).sum(-1)),
+    "short-softmax-then-norm": lambda x: F.layer_norm(x.softmax(0), x.shape[-1:]),
+    "short-norm-then-softmax": lambda x: F.layer_norm(x.mT, x.shape[2:3]).softmax(1),
+    "centred-then-gated": lambda x: (y := x - x.mean((2, 3), True)) * y.sum(1, True).tanh(),
+    "flip-of-a-mean": lambda x: x.mean((1, 2, 3), True).flip(1),
+}
+for name, function in ON_AN_IMAGE.items():
+    cases.add(name, function, Random(2, 9, 3, 8), segments=1)
+
 
 def padded_between_convolutions():
     return nn.Sequential(nn.Conv2d(16, 24, 1), nn.ZeroPad2d((0, 1, 0, 1)), nn.Conv2d(24, 32, 3, 2))

@@ -96,7 +96,7 @@ FLOAT_PROBES = {
         F.pad(X, (-2, 0, 1, 2), value=5),
     ),
     "concatenation": (lambda net, x, y: net.concatenate([x, y], 2), [X, Y], torch.cat([X, Y], 2)),
-    "softmax": (lambda net, x: net.softmax(x, 1), [X], X.softmax(1)),
+    "softmax": (lambda net, x: net.softmax(x, 3), [X], X.softmax(3)),
     "normalization": (normalization, [X], F.layer_norm(X, [8], X[0, 0, 0], Y[0, 0, 0], 0.1)),
     "matrix_multiply": (product, [X, Y], X @ Y.mT),
     "convolution": (
@@ -178,9 +178,9 @@ for op, function in {
     "MIN": torch.amin,
 }.items():
     FLOAT_PROBES[f"reduce-{op}"] = (
-        lambda net, x, op=op: net.reduce(op, x, [2], True),
+        lambda net, x, op=op: net.reduce(op, x, [0, 2], True),
         [X],
-        function(X, 2, True),
+        function(X, (0, 2), True),
     )
 
 SPECIAL = torch.tensor([NAN, math.inf, -0.5, 0.0])
@@ -329,9 +329,10 @@ def test_every_simulated_kind_has_a_probe():
 
 
 UNSAFE = {
-    "several dimensions": lambda net, x: net.layer(
-        "reduce", x, net.trt.ReduceOperation.SUM, 3, True
+    "broadcast of a computed tensor": lambda net, x: net.layer(
+        "elementwise", x, x.narrow(3, 0, 1), net.trt.ElementWiseOperation.SUB
     ),
+    "softmax over a short dimension": lambda net, x: net.layer("softmax", x, axes=1),
     "slice that fills": lambda net, x: net.layer(
         "slice", x, [-1] * 4, [2] * 4, [1] * 4, mode=net.trt.SampleMode.FILL
     ),

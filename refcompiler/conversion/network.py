@@ -18,6 +18,9 @@ from refcompiler.support import network_dtype
 Size: TypeAlias = "int | Value"  # a dynamic size is a 0-dim int64 value
 Operand: TypeAlias = "bool | int | float | Value"
 
+# Over so few elements, the softmax and normalization layers have the fault that `_spread` avoids.
+SHORT_REDUCTION = 7
+
 
 def _arithmetic(op: str, reflected: bool = False) -> Callable[[Value, Operand], Value]:
     def method(self: Value, other: Operand) -> Value:
@@ -123,6 +126,8 @@ class Value:
 
     def slice(self, start: Sequence[Size], shape: Sequence[Size], stride: Sequence[Size]) -> Value:
         """Element `i` is `self[start + i * stride]`."""
+        # A reversal of one element would be moved above the reduction that made it.
+        stride = [1 if _same(size, 1) else step for size, step in zip(shape, stride, strict=True)]
         parts = (start, shape, stride)
         known = [[size if isinstance(size, int) else 1 for size in part] for part in parts]
         layer = self.net.add("slice", self, *known)
@@ -160,6 +165,11 @@ class Value:
                 self.net, self.constant[(slice(None),) * (dim % self.rank) + (indices.constant,)]
             )
         return self.net.layer("gather", self, indices, dim % self.rank)
+
+    def apart(self) -> Value:
+        """The same values, behind a gather that TensorRT does not look through when it fuses."""
+        dim = min(range(self.rank), key=lambda dim: (self.dims[dim] < 0, self.dims[dim]))
+        return self.take(self.net.iota(self.shape[dim]), dim)
 
     def along(self, dim: int, rank: int) -> Value:
         """A vector, shaped to broadcast along one dimension of a tensor of this rank."""
@@ -289,7 +299,7 @@ class Network:
 
     def elementwise(self, op: str, left: Operand, right: Operand) -> Value:
         operation = getattr(self.trt.ElementWiseOperation, op)
-        return self.layer("elementwise", *_spread_booleans(self._aligned(left, right)), operation)
+        return self.layer("elementwise", *_spread(self._aligned(left, right)), operation)
 
     def unary(self, op: str, x: Value) -> Value:
         return self.layer("unary", x, getattr(self.trt.UnaryOperation, op))
@@ -300,14 +310,13 @@ class Network:
     def where(self, condition: Value, then: Operand, otherwise: Operand) -> Value:
         values = [condition, *self._aligned(then, otherwise)]
         rank = max(value.rank for value in values)
-        return self.layer("select", *_spread_booleans([value.with_rank(rank) for value in values]))
+        return self.layer("select", *_spread([value.with_rank(rank) for value in values]))
 
     def reduce(self, op: str, x: Value, dims: Iterable[int], keepdim: bool) -> Value:
-        """One dimension at a time: TensorRT-RTX fuses several wrongly with an earlier reduction."""
+        if x.rank == 0:
+            return x
         operation = getattr(self.trt.ReduceOperation, op)
-        for dim in sorted({dim % x.rank for dim in dims if x.rank}, reverse=True):
-            x = self.layer("reduce", x, operation, 1 << dim, keepdim)
-        return x
+        return self.layer("reduce", x, operation, axes(x, dims), keepdim)
 
     def isnan(self, x: Value) -> Value:
         return self.unary("ISNAN", x)
@@ -316,9 +325,14 @@ class Network:
         return self.reduce("MAX", mask.to(torch.bool).to(torch.int32), dims, keepdim) > 0
 
     def softmax(self, x: Value, dim: int) -> Value:
+        if x.rank == 0 or 0 <= x.dims[dim] <= SHORT_REDUCTION:
+            powers = self.unary("EXP", x.widened() - self.reduce("MAX", x.widened(), [dim], True))
+            return (powers / self.reduce("SUM", powers, [dim], True)).to(x.dtype)
         if x.rank < 2:  # the layer needs two dimensions
             return self.softmax(x.with_rank(2), -1).reshape(x.shape)
-        return self.layer("softmax", x, axes=axes(x, [dim]))
+        result = self.layer("softmax", x, axes=axes(x, [dim]))
+        self.memo["normalized", result] = True  # so it is no slice of anything
+        return result
 
     def iota(self, length: Size) -> Value:
         """0, 1, ... as int64."""
@@ -349,12 +363,20 @@ def _same(left: Size, right: Size) -> bool:
     return left is right or (isinstance(left, int) and left == right)
 
 
-def _spread_booleans(operands: list[Value]) -> list[Value]:
-    """TensorRT-RTX fails to build what it simplifies to one boolean, broadcast: `mask & False`."""
-    many = next((x for x in operands if set(x.dims) - {1}), None)
-    if many is None or operands[-1].dtype != torch.bool:
-        return operands
-    return [x if set(x.dims) - {1} else x.expand(many.shape) for x in operands]
+def _spread(operands: list[Value]) -> list[Value]:
+    """Broadcast explicitly, except constant numbers. It costs no kernel, and avoids two faults.
+
+    Ahead of a reduction, TensorRT-RTX takes an implicitly broadcast `x[..., :1]` for `x` itself, and
+    it turns short reductions into such slices. It also fails to build `mask & False`.
+    """
+
+    def explicit(x: Value) -> Value:
+        wider = {d: y for y in operands for d in range(x.rank) if x.dims[d] == 1 != y.dims[d]}
+        if not wider or (x.constant is not None and x.dtype != torch.bool):
+            return x
+        return x.expand([wider.get(dim, x).shape[dim] for dim in range(x.rank)])
+
+    return [explicit(x) for x in operands]
 
 
 def axes(x: Value, dims: Iterable[int]) -> int:

@@ -4,6 +4,7 @@ Each function reads a layer's attributes and returns the computation, which outl
 tests/test_simulator_against_engine.py holds every one against the real engine.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -15,9 +16,6 @@ from torch import Tensor
 Compute = Callable[..., Any]
 
 LAYERS: dict[str, tuple[str, Callable[..., Compute]]] = {}
-
-# Refusing these forms here shows, without a GPU, a converter that would emit them.
-_MISCOMPILED = "is not safe in TensorRT-RTX, which fuses it wrongly with the layers around it"
 
 
 def _layer(
@@ -168,7 +166,7 @@ def slice_(layer: Any) -> Compute:
     dynamic = {i for i in range(1, layer.num_inputs) if layer.get_input(i) is not None}
     names = enumerate(("start", "shape", "stride"), start=1)
     fixed = [None if index in dynamic else list(getattr(layer, name)) for index, name in names]
-    _require(layer.mode.name == "STRICT_BOUNDS", f"a slice that fills {_MISCOMPILED}")
+    _require(layer.mode.name == "STRICT_BOUNDS", "only a slice within bounds can be simulated")
 
     def compute(x: Tensor, *given: Any) -> Tensor:
         parts = [
@@ -246,7 +244,7 @@ def _skipping_nan(x: Tensor, neutral: float) -> Tensor:
 _REDUCTIONS: dict[str, Compute] = {
     "SUM": torch.sum,
     "AVG": torch.mean,
-    "PROD": torch.prod,
+    "PROD": lambda x, dims, keep: functools.reduce(lambda y, d: y.prod(d, keep), dims[::-1], x),
     "MAX": lambda x, *how: torch.amax(_skipping_nan(x, -math.inf), *how),
     "MIN": lambda x, *how: torch.amin(_skipping_nan(x, math.inf), *how),
 }
@@ -255,8 +253,7 @@ _REDUCTIONS: dict[str, Compute] = {
 @_layer("REDUCE", "IReduceLayer")
 def reduce(layer: Any) -> Compute:
     function, dims, keep = _REDUCTIONS[layer.op.name], _dims(layer.axes), layer.keep_dims
-    _require(len(dims) == 1, f"a reduction over several dimensions {_MISCOMPILED}")
-    return lambda x: function(x, dims[0], keep)
+    return lambda x: function(x, dims, keep)
 
 
 @_layer("TOPK", "ITopKLayer")
@@ -342,7 +339,6 @@ def convolution(layer: Any, kernel: Tensor | None = None, bias: Tensor | None = 
 def deconvolution(layer: Any, kernel: Tensor | None = None) -> Compute:
     window, maps, groups = tuple(layer.kernel_size_nd), layer.num_output_maps, layer.num_groups
     stride, dilation, padding = tuple(layer.stride_nd), tuple(layer.dilation_nd), _padding(layer)
-    _require(len(window) == 2, f"a 3-D deconvolution {_MISCOMPILED}")
 
     def compute(x: Tensor, given: Tensor | None = kernel) -> Tensor:
         assert given is not None

@@ -11,7 +11,7 @@ import torch
 
 from refcompiler.conversion.translate import Translation
 from refcompiler.errors import TensorRTError, first_line
-from refcompiler.runtime import simulated_layers
+from refcompiler.runtime import hazards, simulated_layers
 
 
 class Simulator:
@@ -21,8 +21,9 @@ class Simulator:
         net = translation.net
         self._inputs = [binding.name for binding in translation.inputs]
         self._outputs = [binding.name for binding in translation.outputs]
-        layers = map(net.definition.get_layer, range(net.definition.num_layers))
-        self._steps = _in_order([_Step(layer, net) for layer in layers])
+        layers = list(map(net.definition.get_layer, range(net.definition.num_layers)))
+        constants = {one.get_output(0).name for one in layers if one.type.name == "CONSTANT"}
+        self._steps = _in_order([_Step(layer, net, constants) for layer in layers])
         last_reader = {name: step for step in self._steps for name in step.inputs if name}
         for name, step in last_reader.items():
             if name not in self._outputs:
@@ -50,7 +51,7 @@ class Simulator:
 
 
 class _Step:
-    def __init__(self, layer: Any, net: Any) -> None:
+    def __init__(self, layer: Any, net: Any, constants: set[str]) -> None:
         self.name, self.kind = layer.name, layer.type.name
         if self.kind not in simulated_layers.LAYERS:
             raise TensorRTError(f"the simulator has no {self.kind} layer")
@@ -61,6 +62,8 @@ class _Step:
         self.outputs = {result.name: net.library.torch_dtypes[result.dtype] for result in results}
         self.frees: list[str] = []
         layer.__class__ = getattr(net.trt, class_name)  # exposes the attributes of its kind
+        if hazard := hazards.find(self.kind, layer, constants):
+            raise TensorRTError(f"{self.name}: {hazard} is not safe in TensorRT-RTX")
         weights = net.layer_weights.get(self.name, [])
         try:
             self.compute: Callable[..., Any] = prepare(layer, *weights)

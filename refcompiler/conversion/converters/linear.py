@@ -10,7 +10,11 @@ from refcompiler.registry import FLOATS, converter
 def multiply(net: Network, left: Value, right: Value, transpose_right: bool = False) -> Value:
     """A batched product of matrices; float32 if `use_fp32_acc` widened it."""
     rank = max(left.rank, right.rank)
-    left, right = net.accumulated(left.with_rank(rank), right.with_rank(rank))
+    left, right = left.with_rank(rank), right.with_rank(rank)
+    if left.constant is None and right.constant is None and ("normalized", left) not in net.memo:
+        # A product with a vector becomes an implicit broadcast, which is wrong for `x @ x[0]`.
+        left, right = (x.apart() if 1 in x.dims[-2:] else x for x in (left, right))
+    left, right = net.accumulated(left, right)
     operations = net.trt.MatrixOperation
     second = operations.TRANSPOSE if transpose_right else operations.NONE
     return net.layer("matrix_multiply", left, operations.NONE, right, second)

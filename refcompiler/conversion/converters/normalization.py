@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from refcompiler.conversion.network import Network, Value, axes
+from refcompiler.conversion.network import SHORT_REDUCTION, Network, Value, axes
 from refcompiler.graphs import aten
 from refcompiler.registry import FLOATS, converter
 
@@ -15,8 +15,10 @@ def softmax(net: Network, x: Value, dim: int, half_to_float: bool) -> Value:
 
 
 def _fixed_width(x: torch.Tensor, normalized_shape: list[Any], *_: Any) -> str | None:
-    fixed = all(isinstance(size, int) for size in normalized_shape)
-    return None if fixed else "TensorRT's layer needs a fixed normalized shape"
+    fits = all(isinstance(size, int) and size > SHORT_REDUCTION for size in normalized_shape)
+    return (
+        None if fits else f"TensorRT's layer needs fixed normalized sizes above {SHORT_REDUCTION}"
+    )
 
 
 @converter(aten.native_layer_norm.default, dtypes=FLOATS, results=1, check=_fixed_width)
