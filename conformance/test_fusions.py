@@ -1,5 +1,7 @@
 """Short chains whose ops are each right alone, and which a compiler has fused wrongly."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -31,14 +33,34 @@ for name, function in ON_AN_IMAGE.items():
     cases.add(name, function, Random(2, 9, 3, 8), segments=1)
 
 
-def padded_between_convolutions():
-    return nn.Sequential(nn.Conv2d(16, 24, 1), nn.ZeroPad2d((0, 1, 0, 1)), nn.Conv2d(24, 32, 3, 2))
+class Between(nn.Module):
+    """Two convolutions, which may read and write their neighbour's memory in place."""
+
+    def __init__(self, step):
+        super().__init__()
+        self.first, self.step, self.second = nn.Conv2d(16, 16, 1), step, nn.Conv2d(16, 8, 3, 2)
+
+    def forward(self, x):
+        return self.second(self.step(self.first(x)))
 
 
-for dtype in (torch.float32, torch.float16):
-    cases.add(
-        f"padded-between-convolutions/{dtype}",
-        Net(padded_between_convolutions, dtype),
-        Random(1, 16, 16, 16, dtype=dtype),
-        segments=1,
-    )
+def joined_channels_last(x):
+    x = x.permute(0, 2, 3, 1)
+    return torch.cat([x, x.relu()], 1).permute(0, 3, 1, 2)
+
+
+BETWEEN_CONVOLUTIONS = {
+    "pad": lambda x: F.pad(x, (0, 1, 0, 1)),
+    "circular-pad": lambda x: F.pad(x, (1, 1, 1, 1), "circular"),
+    "crop": lambda x: x[:, :, 1:, :-2],
+    "every-other": lambda x: x[:, :, ::2],
+    "join-sideways": lambda x: torch.cat([x, x.relu()], 3),
+    "join-channels-last": joined_channels_last,
+    "join-pooled": lambda x: torch.cat([F.avg_pool2d(x, 2), F.avg_pool2d(x, 2, 2, 1)[..., 1:]], 2),
+    "join-channels": lambda x: torch.cat([x, x.relu()], 1)[:, 8:24],
+    "transpose": lambda x: x.mT,
+}
+for name, step in BETWEEN_CONVOLUTIONS.items():
+    for dtype in (torch.float32, torch.float16):
+        model, x = Net(partial(Between, step), dtype), Random(2, 16, 8, 8, dtype=dtype)
+        cases.add(f"{name}-between-convolutions/{dtype}", model, x, segments=1)

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from refcompiler.testing import zoo
-from refcompiler.testing.cases import Cases, Dynamic, Guarded, Net, Random
+from refcompiler.testing.cases import TIERS, Cases, Dynamic, Guarded, Net, Random
 
 from .common import FLOATS
 
@@ -42,12 +42,13 @@ MODELS = {
 for name, (build, inputs) in MODELS.items():
     for dtype in FLOATS:
         for shapes in ("static", "dynamic"):
+            tier = "quick" if shapes == "static" else "standard"
             cases.add(
                 f"{name}/{shapes}/{dtype}",
                 Net(build, dtype),
                 inputs(dtype, shapes == "dynamic"),
                 segments=1,
-                tier="quick" if (shapes, dtype) == ("static", torch.float16) else "standard",
+                tier=tier if dtype == torch.float16 else TIERS[TIERS.index(tier) + 1],
             )
 
 FULL_SIZE = {

@@ -333,6 +333,7 @@ UNSAFE = {
         "elementwise", x, x.narrow(3, 0, 1), net.trt.ElementWiseOperation.SUB
     ),
     "softmax over a short dimension": lambda net, x: net.layer("softmax", x, axes=1),
+    "height or width": lambda net, x: net.concatenate([convolution(net, x)] * 2, 3),
     "slice that fills": lambda net, x: net.layer(
         "slice", x, [-1] * 4, [2] * 4, [1] * 4, mode=net.trt.SampleMode.FILL
     ),

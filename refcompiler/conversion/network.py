@@ -225,6 +225,7 @@ class Network:
         self.definition = library.checked(created, "create a network")
         # By layer name. TensorRT borrows their memory, and cannot give bfloat16 weights back.
         self.layer_weights: dict[str, list[torch.Tensor]] = {}
+        self.kinds: set[str] = set()  # of the layers so far
         self.memo: dict[Any, Any] = {}  # for work that several nodes share
         self.dtype = torch.float32
         self.examples: list[Any] = []  # the arguments as eager PyTorch has them
@@ -246,6 +247,7 @@ class Network:
             dtype = self.library.dtypes[item.dtype]
             return self.trt.Weights(dtype, stored[-1].data_ptr(), item.numel())
 
+        self.kinds.add("transpose" if "first_transpose" in attributes else kind)
         layer = getattr(self.definition, f"add_{kind}")(*map(unwrap, arguments))
         self.library.checked(layer, f"add a {kind} layer")
         if stored:

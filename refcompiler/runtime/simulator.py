@@ -22,8 +22,8 @@ class Simulator:
         self._inputs = [binding.name for binding in translation.inputs]
         self._outputs = [binding.name for binding in translation.outputs]
         layers = list(map(net.definition.get_layer, range(net.definition.num_layers)))
-        constants = {one.get_output(0).name for one in layers if one.type.name == "CONSTANT"}
-        self._steps = _in_order([_Step(layer, net, constants) for layer in layers])
+        makers = {layer.get_output(0).name: layer.type.name for layer in layers}
+        self._steps = _in_order([_Step(layer, net, makers) for layer in layers])
         last_reader = {name: step for step in self._steps for name in step.inputs if name}
         for name, step in last_reader.items():
             if name not in self._outputs:
@@ -51,7 +51,7 @@ class Simulator:
 
 
 class _Step:
-    def __init__(self, layer: Any, net: Any, constants: set[str]) -> None:
+    def __init__(self, layer: Any, net: Any, makers: dict[str, str]) -> None:
         self.name, self.kind = layer.name, layer.type.name
         if self.kind not in simulated_layers.LAYERS:
             raise TensorRTError(f"the simulator has no {self.kind} layer")
@@ -62,7 +62,7 @@ class _Step:
         self.outputs = {result.name: net.library.torch_dtypes[result.dtype] for result in results}
         self.frees: list[str] = []
         layer.__class__ = getattr(net.trt, class_name)  # exposes the attributes of its kind
-        if hazard := hazards.find(self.kind, layer, constants):
+        if hazard := hazards.find(self.kind, layer, makers):
             raise TensorRTError(f"{self.name}: {hazard} is not safe in TensorRT-RTX")
         weights = net.layer_weights.get(self.name, [])
         try:

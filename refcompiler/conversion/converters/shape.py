@@ -98,7 +98,12 @@ def split(net: Network, x: Value, sizes: Any, dim: int) -> list[Value]:
 
 @converter(aten.cat.default)
 def cat(net: Network, tensors: list[Value], dim: int) -> Value:
-    return net.concatenate([x.to(net.dtype) for x in tensors], dim)
+    parts = [x.to(net.dtype) for x in tensors]
+    # TensorRT-RTX lets a convolution write straight into the result, wrongly if an image is split.
+    may_split_images = dim % parts[0].rank > 1 or "transpose" in net.kinds
+    if may_split_images and net.kinds & {"convolution_nd", "deconvolution_nd", "pooling_nd"}:
+        parts = [x.apart() for x in parts]
+    return net.concatenate(parts, dim)
 
 
 @converter(aten.flip.default)
