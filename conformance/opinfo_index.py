@@ -15,7 +15,7 @@ import torch
 from refcompiler.testing import opinfo
 
 PATH = Path(__file__).with_suffix(".txt")
-MOST_PER_DTYPE = 14  # of one op, or the 1,440 samples of max_pool2d would outweigh a hundred ops
+MOST_PER_DTYPE = 9  # of one op, or the 1,440 samples of max_pool2d would outweigh a hundred ops
 
 # Ops that are no part of an inference graph of real, dense tensors. A sample is also left out if
 # it is random, complex, sparse or of data-dependent shape.

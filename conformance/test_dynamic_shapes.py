@@ -79,6 +79,8 @@ ON_A_SEQUENCE = {
     "index_put": lambda x: torch.ops.aten.index_put(x, [None, steps(x).flip(0)], x * 2),
     "index_add": lambda x: x.index_add(1, steps(x) // 3, x),
     "constant-logic": lambda x: ((x > 0) & False, (x > 0) | True, steps(x) & 5),
+    "size-halved": lambda x: x * (x.shape[1] / 2),
+    "diagonal": lambda x: (x @ x.mT).diagonal(0, 1, 2) * 2,
     "roll": lambda x: x.roll(1, 2) + x,
     "reflect": lambda x: F.pad(x.mT, (2, 3), "reflect"),
     "group_norm": lambda x: F.group_norm(x.mT, 2),
@@ -92,6 +94,7 @@ for name, function in ON_A_SEQUENCE.items():
 
 ON_AN_IMAGE = {
     "nearest": lambda x: F.interpolate(x, scale_factor=2),
+    "shrink": lambda x: F.interpolate(x, scale_factor=0.5, mode="bilinear"),
     "nearest-to-size": lambda x: F.interpolate(x, (7, 30)),
     "bilinear": lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"),
     "bilinear-back": lambda x: F.interpolate(x[..., :4, :3], x.shape[2:], mode="bilinear"),
@@ -111,6 +114,12 @@ cases.add("opt-of-one", torch.sin, Random(Dynamic(1, 1, 4), 8), segments=1, tier
 cases.add("range-of-two", torch.sin, Random(Dynamic(1, 2, 3), 8), segments=1)
 cases.add(
     "slice-by-size", lambda x: x[: x.shape[0] // 2] * 2, Random(Guarded(4, 9, 20), 3), segments=1
+)
+cases.add(
+    "size-times-a-long-fraction",
+    lambda x: (x + 1)[: torch.sym_int(x.shape[0] * 0.3)] * 2,
+    Random(Guarded(10, 14, 30), 3),
+    may_fall_back=True,
 )
 cases.add("tied", torch.add, Random(BATCH, 8), Random(BATCH, 8), segments=1)
 cases.add("broadcast", torch.mul, Random(LENGTH, 1), Random(1, OTHER), segments=1)

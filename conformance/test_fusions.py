@@ -64,3 +64,24 @@ for name, step in BETWEEN_CONVOLUTIONS.items():
     for dtype in (torch.float32, torch.float16):
         model, x = Net(partial(Between, step), dtype), Random(2, 16, 8, 8, dtype=dtype)
         cases.add(f"{name}-between-convolutions/{dtype}", model, x, segments=1)
+
+
+class AfterLinear(nn.Linear):
+    def __init__(self, step):
+        super().__init__(64, 64)
+        self.step = step
+
+    def forward(self, x):
+        return self.step(super().forward(x), x)
+
+
+AFTER_A_LINEAR_LAYER = {
+    "scaled-relu": lambda y, x: y.relu() * 3,
+    "squared-relu": lambda y, x: y.relu().square(),
+    "gelu-gate": lambda y, x: F.gelu(y) * x,
+    "relu-times-its-input": lambda y, x: y * y.relu(),
+}
+for name, step in AFTER_A_LINEAR_LAYER.items():
+    for dtype in (torch.float32, torch.float16):
+        model, x = Net(partial(AfterLinear, step), dtype), Random(32, 64, dtype=dtype)
+        cases.add(f"{name}-after-linear/{dtype}", model, x, segments=1)

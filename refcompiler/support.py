@@ -150,7 +150,7 @@ def _check_sizes(values: Any, converter: registry.Converter) -> str | None:
     for size in sizes:
         # float32 is close enough for a scale factor, but not for an integer derived from one.
         allowed = EXACT_SIZE_OPS if size.is_integer else EXACT_SIZE_OPS | FLOAT_SIZE_OPS
-        for part in sympy.preorder_traversal(size):
+        for part in sympy.preorder_traversal(symbols.in_integers(size)):
             power = "Pow" in type(part).__name__ and part.is_integer
             if not part.is_Atom and (
                 type(part).__name__ not in allowed or (power and not part.args[1].is_Integer)

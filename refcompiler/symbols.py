@@ -12,6 +12,7 @@ import torch
 import torch._meta_registrations
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
+from torch.utils._sympy.functions import FloorDiv, ToFloat, TruncToInt
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -79,6 +80,20 @@ def linear_form(size: sympy.Basic) -> tuple[sympy.Symbol, int, int] | None:
     if symbol.is_Symbol and factor.is_Integer and offset.is_Integer:
         return symbol, int(factor), int(offset)
     return None
+
+
+def in_integers(size: sympy.Basic) -> sympy.Basic:
+    """`int(n * 1.5)` as `3 * n // 2`, for a factor so short that the product is exact."""
+
+    def rewrite(scaled: sympy.Basic) -> sympy.Basic:
+        factor, rest = scaled.as_coeff_Mul()
+        top, bottom = float(factor).as_integer_ratio()
+        is_short = top > 0 and max(top, bottom) <= 1024
+        if is_short and isinstance(rest, ToFloat) and rest.args[0].is_nonnegative:
+            return FloorDiv(top * rest.args[0], bottom)
+        return TruncToInt(scaled)
+
+    return size.replace(TruncToInt, rewrite)
 
 
 def only_excludes_one(guard: sympy.Basic) -> bool:

@@ -8,6 +8,7 @@ from torch import nn
 import refcompiler
 from conformance import aten_calls
 from refcompiler import registry
+from refcompiler.conversion.value import Value
 from refcompiler.lowering import folding
 
 from . import operator_table
@@ -95,3 +96,10 @@ def test_a_stray_scatter_index_stays_inside_the_tensor():
     x, index = torch.zeros(4), torch.tensor([1])
     compiled = build(lambda x, i: x.scatter(0, i, 7), x, index)
     assert compiled(x, index * 10**6).tolist() == [0, 0, 0, 7]
+
+
+def test_an_engine_that_would_drop_a_bias_is_refused(monkeypatch):
+    monkeypatch.setattr(Value, "apart", lambda value: value)
+    linear = nn.Linear(64, 64).requires_grad_(False)
+    with pytest.raises(refcompiler.RefCompilerError, match="drops its bias"):
+        build(lambda x: F.linear(x, linear.weight, linear.bias).relu() * 3, torch.randn(32, 64))

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 
 from refcompiler import RefCompilerError
 from refcompiler.conversion import builder, library
-from refcompiler.conversion.network import Network, Value
+from refcompiler.conversion.network import Network
 from refcompiler.conversion.translate import InputBinding, OutputBinding, Translation
+from refcompiler.conversion.value import Value
 from refcompiler.runtime import simulated_layers
 from refcompiler.runtime.engine import Engine
 from refcompiler.runtime.simulator import Simulator

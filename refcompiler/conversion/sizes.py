@@ -8,7 +8,8 @@ import sympy
 import torch
 
 from refcompiler import symbols
-from refcompiler.conversion.network import Network, Operand, Value
+from refcompiler.conversion.network import Network
+from refcompiler.conversion.value import Operand, Value
 
 
 class Sizes:
@@ -35,6 +36,8 @@ class Sizes:
         return self._known[size]
 
     def _compute(self, size: sympy.Basic) -> Operand:
+        if (exact := symbols.in_integers(size)) != size:
+            return self(exact)
         net, kind = self.net, type(size).__name__
         dtype = torch.int64 if size.is_integer else torch.float32
         parts: list[Value] = [net.constant(self(part), dtype) for part in size.args]

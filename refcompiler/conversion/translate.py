@@ -11,8 +11,9 @@ from torch.fx.node import map_arg
 
 from refcompiler import graphs, registry, symbols
 from refcompiler.conversion.library import Library
-from refcompiler.conversion.network import Network, Value
+from refcompiler.conversion.network import Network
 from refcompiler.conversion.sizes import Sizes
+from refcompiler.conversion.value import Value
 from refcompiler.errors import TensorRTError, first_line
 from refcompiler.settings import Settings
 from refcompiler.support import network_dtype

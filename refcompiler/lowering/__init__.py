@@ -44,7 +44,7 @@ def lower(pure: mutation.Pure, settings: Settings, tracer: SubgraphTracer) -> Lo
 
 
 def _drop_unread_draws(graph: Graph) -> None:
-    """Such as LayerDrop's in eval mode. Beside a draw that is read they stay, to keep its numbers."""
+    """Such as LayerDrop's in eval mode. Beside one that is read they stay, to keep its numbers."""
     draws = [node for node in graph.nodes if graphs.is_random(node)]
     if not any(node.users for node in draws):
         for node in draws:

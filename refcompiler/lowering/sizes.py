@@ -8,12 +8,18 @@ import operator
 import sympy
 import torch
 from torch.fx import Graph, Node, Proxy
-from torch.fx.proxy import GraphAppendingTracer
+from torch.fx.proxy import GraphAppendingTracer, TraceError
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from refcompiler import graphs, symbols
 from refcompiler.graphs import aten
+
+
+class _Arithmetic(PythonReferenceAnalysis):
+    """PyTorch's own builds a SymPy object for this, which a graph cannot hold."""
+
+    int_truediv = staticmethod(operator.truediv)
 
 
 def hoist(graph: Graph) -> None:
@@ -29,7 +35,10 @@ def hoist(graph: Graph) -> None:
             if not size.free_symbols <= known.keys():
                 continue
             if size not in computed:
-                found = sympy_interp(PythonReferenceAnalysis, known, size)
+                try:
+                    found = sympy_interp(_Arithmetic, known, symbols.in_integers(size))
+                except (TraceError, TypeError):  # then it stays as the model computes it
+                    continue
                 computed[size] = found.node if isinstance(found, Proxy) else found
             replacement = computed[size]
             if isinstance(replacement, Node):

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from refcompiler.conversion.converters.linear import multiply
-from refcompiler.conversion.network import Network, Size, Value
+from refcompiler.conversion.network import Network
+from refcompiler.conversion.value import Size, Value
 from refcompiler.graphs import aten
 from refcompiler.registry import FLOATS, converter
 

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from refcompiler import symbols
-from refcompiler.conversion.network import Network, Value
+from refcompiler.conversion.network import Network
+from refcompiler.conversion.value import Value
 from refcompiler.graphs import aten
 from refcompiler.registry import FLOATS, converter
 
@@ -82,7 +83,7 @@ def _apply(
 def _as_plain(
     net: Network, x: Value, weight: Value, groups: int, geometry: Iterable[tuple[Any, ...]]
 ) -> tuple[Value, Value]:
-    """A transposed convolution is a plain one with the kernel flipped, on an input spread with zeros."""
+    """The operands of an equal plain convolution: the input spread out, and the kernel flipped."""
     channels, maps, *window = weight.dims
     weight = weight.reshape([groups, channels // groups, maps, *window])
     weight = weight.permute([0, 2, 1, *range(3, weight.rank)])

@@ -5,7 +5,8 @@ import math
 import torch
 
 from refcompiler.conversion.converters.pointwise import promote, trunc
-from refcompiler.conversion.network import Network, Operand, Value
+from refcompiler.conversion.network import Network
+from refcompiler.conversion.value import Operand, Value
 from refcompiler.graphs import aten
 from refcompiler.registry import converter
 

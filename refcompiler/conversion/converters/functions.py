@@ -5,7 +5,8 @@ import math
 
 import torch
 
-from refcompiler.conversion.network import Network, Operand, Value, product
+from refcompiler.conversion.network import Network
+from refcompiler.conversion.value import Operand, Value, product
 from refcompiler.graphs import aten
 from refcompiler.registry import FLOATS, converter
 

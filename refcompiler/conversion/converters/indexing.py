@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from refcompiler.conversion.network import Network, Value, product
+from refcompiler.conversion.network import Network
+from refcompiler.conversion.value import Value, product
 from refcompiler.graphs import aten
 from refcompiler.registry import converter
 

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from refcompiler.conversion.network import Network, Value
+from refcompiler.conversion.network import Network
+from refcompiler.conversion.value import Value
 from refcompiler.graphs import aten
 from refcompiler.registry import FLOATS, converter
 

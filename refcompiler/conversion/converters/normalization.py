@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from refcompiler.conversion.network import SHORT_REDUCTION, Network, Value, axes
+from refcompiler.conversion.network import SHORT_REDUCTION, Network
+from refcompiler.conversion.value import Value, axes
 from refcompiler.graphs import aten
 from refcompiler.registry import FLOATS, converter
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from refcompiler.conversion.network import Network, Operand, Value
+from refcompiler.conversion.network import Network
+from refcompiler.conversion.value import Operand, Value
 from refcompiler.graphs import aten
 from refcompiler.registry import FLOATS, NUMBERS, converter
 

@@ -8,7 +8,8 @@ import torch
 
 from refcompiler.conversion.converters.convolution import fixed, per_dim
 from refcompiler.conversion.converters.pointwise import relu
-from refcompiler.conversion.network import Network, Value
+from refcompiler.conversion.network import Network
+from refcompiler.conversion.value import Value
 from refcompiler.graphs import aten
 from refcompiler.registry import FLOATS, converter
 

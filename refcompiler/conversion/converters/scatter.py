@@ -13,7 +13,8 @@ from refcompiler import symbols
 from refcompiler.conversion.converters.indexing import Selection, integer_indices
 from refcompiler.conversion.converters.pointwise import extremum
 from refcompiler.conversion.converters.reduction import countable, extreme
-from refcompiler.conversion.network import Network, Operand, Value, product
+from refcompiler.conversion.network import Network
+from refcompiler.conversion.value import Operand, Value, product
 from refcompiler.graphs import aten
 from refcompiler.registry import converter
 from refcompiler.support import MAX_RANK

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from refcompiler.conversion.network import Network, Operand, Size, Value
+from refcompiler.conversion.network import Network
+from refcompiler.conversion.value import Operand, Size, Value
 from refcompiler.graphs import aten
 from refcompiler.registry import FLOATS, converter
 

@@ -7,7 +7,8 @@ import torch
 
 from refcompiler import symbols
 from refcompiler.conversion.converters.reduction import countable
-from refcompiler.conversion.network import Network, Size, Value, axes
+from refcompiler.conversion.network import Network
+from refcompiler.conversion.value import Size, Value, axes
 from refcompiler.graphs import aten
 from refcompiler.registry import converter
 

@@ -32,8 +32,9 @@ def select_scatter(x: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
 
 
 def _diagonal(x: Tensor, offset: int, dim1: int, dim2: int) -> tuple[Tensor, Tensor]:
-    steps = positions(aten.diagonal(x, offset, dim1, dim2).shape[-1], x)
-    return steps + max(-offset, 0), steps + max(offset, 0)
+    top, left = max(-offset, 0), max(offset, 0)
+    steps = positions(torch.sym_max(torch.sym_min(x.shape[dim1] - top, x.shape[dim2] - left), 0), x)
+    return steps + top, steps + left
 
 
 @rewrites(aten.diagonal.default)

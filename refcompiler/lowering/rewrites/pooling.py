@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._meta_registrations import pooling_output_shape
 
 from refcompiler import symbols
 from refcompiler.graphs import aten
@@ -55,15 +56,15 @@ def _max_pool(
     dilation: Sequence[int] = (1,),
     ceil_mode: bool = False,
 ) -> Any:
-    op = getattr(aten, f"max_pool{count}d_with_indices")
-    shape, windows = op(x, size, stride, padding, dilation, ceil_mode)[0].shape, []
+    windows = []
     for dim in range(-count, 0):
         taps, step, pad, gap = (
             values[dim % len(values)] for values in (size, stride or size, padding, dilation)
         )
         if pad and gap > 1 and symbols.largest(x.shape[dim]) < gap:
             return NotImplemented  # a window may hold no element, and then has no index
-        places = positions(shape[dim], x, -2) * step - pad + positions(taps, x) * gap
+        cells = pooling_output_shape(x.shape[dim], taps, pad, step, gap, ceil_mode)
+        places = positions(cells, x, -2) * step - pad + positions(taps, x) * gap
         windows.append((places, (places >= 0) & (places < x.shape[dim])))
     return _maxima(x, windows)
 

@@ -1,0 +1,232 @@
+"""A tensor in a network, with the reshaping and the operators of a torch tensor."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import torch
+
+from refcompiler.registry import SHORT_INTEGERS
+from refcompiler.support import network_dtype
+
+if TYPE_CHECKING:
+    from refcompiler.conversion.network import Network
+
+Size: TypeAlias = "int | Value"  # a dynamic size is a 0-dim int64 value
+Operand: TypeAlias = "bool | int | float | Value"
+
+
+def _arithmetic(op: str, reflected: bool = False) -> Callable[[Value, Operand], Value]:
+    def method(self: Value, other: Operand) -> Value:
+        return self.net.elementwise(op, *((other, self) if reflected else (self, other)))
+
+    return method
+
+
+class Value:
+    """A tensor in the network. Operators broadcast, and need operands of one dtype.
+
+    A constant stays a torch tensor until a layer reads it, so casts and reshapes of weights
+    happen at compile time.
+    """
+
+    def __init__(self, net: Network, source: Any) -> None:
+        self.net = net
+        self.within: torch.dtype | None = None  # a short integer whose range holds every element
+        if isinstance(source, torch.Tensor) and source.dtype in SHORT_INTEGERS:
+            source = source.int()
+        self.constant: torch.Tensor | None = source if isinstance(source, torch.Tensor) else None
+        self._tensor = None if self.constant is not None else source
+        self.is_epilogue = False  # an activation that TensorRT may merge into a matrix product
+        self._casts: dict[torch.dtype, Value] = {}
+        self.sizes: Callable[[], list[Size]] | None = None  # a better source than a shape layer
+        try:
+            self.dims = tuple(source.shape)  # -1 where TensorRT does not know the size yet
+        except (RuntimeError, ValueError):
+            raise net.library.failure("infer a layer's shape") from None
+        self.rank = len(self.dims)
+        self.dtype: torch.dtype = net.library.torch_dtypes.get(source.dtype, source.dtype)
+
+    @property
+    def tensor(self) -> Any:
+        """The `ITensor`."""
+        if self._tensor is None:
+            assert self.constant is not None
+            stored = self.constant.to(network_dtype(self.dtype))
+            self._tensor = self.net.add("constant", self.dims, stored).get_output(0)
+        return self._tensor
+
+    @functools.cached_property
+    def shape(self) -> list[Size]:
+        if -1 not in self.dims:
+            return list(self.dims)
+        if self.sizes is not None:
+            return self.sizes()
+        whole = self.net.layer("shape", self)
+        return [
+            size if size >= 0 else whole.take(self.net.constant(dim))
+            for dim, size in enumerate(self.dims)
+        ]
+
+    def to(self, dtype: torch.dtype) -> Value:
+        """Cast as PyTorch does. The result's `dtype` is the one that the network holds it in."""
+        dtype = torch.float32 if dtype == torch.float64 else dtype
+        if dtype in (self.dtype, self.within):
+            return self
+        if dtype not in self._casts:
+            if self.constant is not None:
+                cast = Value(self.net, self.constant.to(dtype))
+            elif dtype in SHORT_INTEGERS:
+                whole = self.to(torch.int64) if self.dtype.is_floating_point else self
+                limits = torch.iinfo(dtype)
+                cast = (whole.to(torch.int32) - limits.min) % (1 << limits.bits) + limits.min
+                cast.within = dtype
+            else:
+                cast = self.net.layer("cast", self, self.net.library.dtypes[dtype])
+                cast.sizes, cast.is_epilogue = lambda: self.shape, self.is_epilogue
+            self._casts[dtype] = cast
+        return self._casts[dtype]
+
+    def widened(self) -> Value:
+        """In float32 if this is a shorter float."""
+        return self.to(torch.float32) if self.dtype.is_floating_point else self
+
+    def reshape(self, shape: Sequence[Size]) -> Value:
+        static = all(isinstance(size, int) for size in shape)
+        if static and tuple(shape) == self.dims:
+            return self
+        if static and self.constant is not None:
+            return Value(self.net, self.constant.reshape(shape))  # type: ignore[arg-type]
+        layer = self.net.add("shuffle", self)
+        layer.zero_is_placeholder = False
+        if static:
+            layer.reshape_dims = tuple(shape)
+        else:
+            layer.set_input(1, self.net.vector(shape).tensor)
+        result = self.net.output_of(layer, shape)
+        result.is_epilogue = self.is_epilogue
+        return result
+
+    def permute(self, order: Iterable[int]) -> Value:
+        order = [dim % self.rank for dim in order]
+        if order == sorted(order):
+            return self
+        if self.constant is not None:
+            return Value(self.net, self.constant.permute(order))
+        result = self.net.layer("shuffle", self, first_transpose=tuple(order))
+        result.sizes = lambda: [self.shape[dim] for dim in order]
+        return result
+
+    def with_rank(self, rank: int) -> Value:
+        """With leading dimensions of size 1."""
+        return self if rank == self.rank else self.reshape([1] * (rank - self.rank) + self.shape)
+
+    def slice(self, start: Sequence[Size], shape: Sequence[Size], stride: Sequence[Size]) -> Value:
+        """Element `i` is `self[start + i * stride]`."""
+        # A reversal of one element would be moved above the reduction that made it.
+        stride = [1 if _same(size, 1) else step for size, step in zip(shape, stride, strict=True)]
+        parts = (start, shape, stride)
+        known = [[size if isinstance(size, int) else 1 for size in part] for part in parts]
+        layer = self.net.add("slice", self, *known)
+        for index, part in enumerate(parts, start=1):
+            if not all(isinstance(size, int) for size in part):
+                layer.set_input(index, self.net.vector(part).tensor)
+        return self.net.output_of(layer, shape)
+
+    def pad(self, start: Sequence[Size], shape: Sequence[Size], fill: Operand) -> Value:
+        """Element `i` is `self[start + i]`, or `fill` where that is out of bounds.
+
+        The slice layer can fill too, but TensorRT-RTX gets that wrong between convolutions.
+        """
+        x = self
+        for dim, (first, size, own) in enumerate(zip(start, shape, self.shape, strict=True)):
+            if not (_same(first, 0) and _same(size, own)):
+                places = self.net.iota(size) + first
+                inside = ((places > -1) & (places < own)).along(dim, x.rank)
+                x = self.net.where(inside, x.take(places.clip(0, own - 1), dim), fill)
+        return x
+
+    def narrow(self, dim: int, start: Size, length: Size, step: Size = 1) -> Value:
+        def along(rest: Sequence[Size], size: Size) -> list[Size]:
+            return [size if axis == dim % self.rank else other for axis, other in enumerate(rest)]
+
+        rank = self.rank
+        return self.slice(
+            along([0] * rank, start), along(self.shape, length), along([1] * rank, step)
+        )
+
+    def take(self, indices: Value, dim: int = 0) -> Value:
+        """Replace a dimension with those of the indices."""
+        if self.constant is not None and indices.constant is not None and indices.rank == 1:
+            return Value(
+                self.net, self.constant[(slice(None),) * (dim % self.rank) + (indices.constant,)]
+            )
+        return self.net.layer("gather", self, indices, dim % self.rank)
+
+    def apart(self) -> Value:
+        """The same values, behind a gather that TensorRT does not look through when it fuses."""
+        dim = min(range(self.rank), key=lambda dim: (self.dims[dim] < 0, self.dims[dim]))
+        return self.take(self.net.iota(self.shape[dim]), dim)
+
+    def along(self, dim: int, rank: int) -> Value:
+        """A vector, shaped to broadcast along one dimension of a tensor of this rank."""
+        return self.reshape([*self.shape, *[1] * (rank - 1 - dim % rank)])
+
+    def unsqueeze(self, dim: int) -> Value:
+        dim %= self.rank + 1
+        return self.reshape([*self.shape[:dim], 1, *self.shape[dim:]])
+
+    def clip(self, low: Operand, high: Operand) -> Value:
+        """A NaN becomes a bound."""
+        return self.net.elementwise("MIN", high, self.net.elementwise("MAX", low, self))
+
+    def expand(self, shape: Sequence[Size]) -> Value:
+        source = self.with_rank(len(shape))
+        if all(map(_same, source.shape, shape)):
+            return source
+        stride = [0 if isinstance(size, int) and size == 1 else 1 for size in source.shape]
+        return source.slice([0] * len(shape), shape, stride)
+
+    __add__, __radd__ = _arithmetic("SUM"), _arithmetic("SUM", True)
+    __sub__, __rsub__ = _arithmetic("SUB"), _arithmetic("SUB", True)
+    __mul__, __rmul__ = _arithmetic("PROD"), _arithmetic("PROD", True)
+    __truediv__, __rtruediv__ = _arithmetic("DIV"), _arithmetic("DIV", True)
+    __floordiv__, __rfloordiv__ = _arithmetic("FLOOR_DIV"), _arithmetic("FLOOR_DIV", True)
+    __and__, __or__, __xor__ = _arithmetic("AND"), _arithmetic("OR"), _arithmetic("XOR")
+    __lt__, __gt__, equals = _arithmetic("LESS"), _arithmetic("GREATER"), _arithmetic("EQUAL")
+
+    def __mod__(self, divisor: Operand) -> Value:
+        """Of integers, with the divisor's sign."""
+        return self - self // divisor * divisor
+
+    def __neg__(self) -> Value:
+        return self.net.unary("NEG", self)
+
+    def __abs__(self) -> Value:
+        return self.net.unary("ABS", self)
+
+    def __invert__(self) -> Value:
+        return self.net.unary("NOT", self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a network value is not known at compile time")
+
+
+def _same(left: Size, right: Size) -> bool:
+    return left is right or (isinstance(left, int) and left == right)
+
+
+def axes(x: Value, dims: Iterable[int]) -> int:
+    """Dimensions as TensorRT's bit mask."""
+    return sum({1 << (dim % x.rank) for dim in dims})
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    sizes = list(sizes)
+    dynamic = [size for size in sizes if isinstance(size, Value)]
+    static = math.prod(size for size in sizes if isinstance(size, int))
+    return functools.reduce(operator.mul, dynamic + [static] * (static != 1 or not dynamic))
