@@ -78,6 +78,7 @@ class AfterLinear(nn.Linear):
 AFTER_A_LINEAR_LAYER = {
     "scaled-relu": lambda y, x: y.relu() * 3,
     "squared-relu": lambda y, x: y.relu().square(),
+    "rounded-and-widened": lambda y, x: y.bfloat16().float(),
     "gelu-gate": lambda y, x: F.gelu(y) * x,
     "relu-times-its-input": lambda y, x: y * y.relu(),
 }

@@ -73,7 +73,8 @@ def standard(op_name, by_dtype):
 
     def priority(pair):
         is_trivial = bool(re.search(r"^0d|\b0x|x0\b|x0x", pair[1]))
-        return is_trivial, opinfo.digest("/".join((op_name, *pair)))
+        is_huge = bool(re.search(r"(\d\dx){4}", pair[1]))
+        return is_trivial, is_huge, opinfo.digest("/".join((op_name, *pair)))
 
     groups = (["float32"], ["float16", "bfloat16"], ["int32", "int64", "bool"])
     candidates = [[(d, name) for d in group for name in by_dtype.get(d, ())] for group in groups]

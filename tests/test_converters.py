@@ -98,8 +98,22 @@ def test_a_stray_scatter_index_stays_inside_the_tensor():
     assert compiled(x, index * 10**6).tolist() == [0, 0, 0, 7]
 
 
-def test_an_engine_that_would_drop_a_bias_is_refused(monkeypatch):
+@pytest.mark.parametrize(
+    ("fault", "step"),
+    [
+        ("its bias", lambda y: y.relu() * 3),
+        ("a cast", lambda y: y.half().float()),
+        ("a cast", lambda y: y.half().T.float()),
+        ("a cast", lambda y: y.int().float()),
+    ],
+)
+def test_an_engine_with_a_faulty_fusion_is_refused(fault, step, monkeypatch):
+    weight, bias, x = torch.randn(64, 64), torch.randn(64), torch.randn(32, 64)
+
+    def model(x):
+        return step(F.linear(x, weight, bias))
+
+    build(model, x)
     monkeypatch.setattr(Value, "apart", lambda value: value)
-    linear = nn.Linear(64, 64).requires_grad_(False)
-    with pytest.raises(refcompiler.RefCompilerError, match="drops its bias"):
-        build(lambda x: F.linear(x, linear.weight, linear.bias).relu() * 3, torch.randn(32, 64))
+    with pytest.raises(refcompiler.RefCompilerError, match=f"drops {fault}"):
+        build(model, x)

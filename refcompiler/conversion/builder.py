@@ -1,8 +1,8 @@
 """Builds a network into a serialised engine."""
 
-import re
 from typing import Any
 
+from refcompiler.conversion import inspection
 from refcompiler.conversion.library import Library
 from refcompiler.conversion.translate import Translation
 from refcompiler.errors import TensorRTError, warn
@@ -21,19 +21,9 @@ def build(translation: Translation) -> Any:
         library.checked(config.add_optimization_profile(profile) >= 0, "accept the shape ranges")
     plan = library.builder.build_serialized_network(translation.net.definition, config)
     library.checked(plan, "build the network")
-    if library.is_rtx and _drops_a_bias(plan):
-        raise TensorRTError(f"{library.name} fused a matrix product in a way that drops its bias")
+    if library.is_rtx and (fault := inspection.faulty_fusion(plan)):
+        raise TensorRTError(f"{library.name} fused a product in a way that {fault}")
     return plan
-
-
-def _drops_a_bias(plan: Any) -> bool:
-    """`Network` avoids the known causes. This reads the engine's own listing, in case of others.
-
-    After the main program come those that are fused at run time, which ignore this attribute.
-    """
-    main = re.search(rb"\nmain \{[^\0]*", plan)
-    product = re.compile(rb"fully_connected=\{[^\n]* bias=true")
-    return bool(main and product.search(plan, main.end()))
 
 
 def warn_of_unavailable_options(library: Library, settings: Settings) -> None:

@@ -13,6 +13,7 @@ from refcompiler.settings import Settings
 
 # Over so few elements, the softmax and normalization layers have the fault that `_spread` avoids.
 SHORT_REDUCTION = 7
+PRODUCTS = {"matrix_multiply", "convolution_nd", "deconvolution_nd"}
 
 
 class Network:
@@ -103,7 +104,7 @@ class Network:
         operation = getattr(self.trt.ElementWiseOperation, op)
         operands = self._aligned(left, right)
         if op == "PROD":  # TensorRT-RTX would drop the bias in `relu(x @ w + b) * y`
-            operands = [x.apart() if x.is_epilogue and x.rank else x for x in operands]
+            operands = [x.apart() if "activation" in x.epilogue and x.rank else x for x in operands]
         return self.layer("elementwise", *_spread(operands), operation)
 
     def unary(self, op: str, x: Value) -> Value:
@@ -111,7 +112,18 @@ class Network:
 
     def activation(self, kind: str, x: Value, **attributes: float) -> Value:
         result = self.layer("activation", x, getattr(self.trt.ActivationType, kind), **attributes)
-        result.is_epilogue = "matrix_multiply" in self.kinds and kind not in ("SIGMOID", "TANH")
+        if "matrix_multiply" in self.kinds and kind not in ("SIGMOID", "TANH"):
+            result.epilogue = frozenset({"activation"})
+        return result
+
+    def cast(self, x: Value, dtype: torch.dtype) -> Value:
+        """Always a layer. Of two casts in a row after a product, TensorRT-RTX drops the second."""
+        source = x.apart() if "rounding" in x.epilogue and x.rank else x
+        result = self.layer("cast", source, self.library.dtypes[dtype])
+        result.sizes, result.epilogue = lambda: x.shape, source.epilogue
+        rounds = x.dtype.is_floating_point and dtype not in (torch.float32, torch.bool)
+        if rounds and self.kinds & PRODUCTS:
+            result.epilogue |= {"rounding"}
         return result
 
     def where(self, condition: Value, then: Operand, otherwise: Operand) -> Value:
@@ -163,7 +175,7 @@ class Network:
         if not widen:
             return list(operands)
         # Casting in the network, not before it, lets TensorRT keep float16 weights and kernels.
-        return [self.layer("cast", x, self.library.dtypes[torch.float32]) for x in operands]
+        return [self.cast(x, torch.float32) for x in operands]
 
 
 def _spread(operands: list[Value]) -> list[Value]:

@@ -41,7 +41,8 @@ class Value:
             source = source.int()
         self.constant: torch.Tensor | None = source if isinstance(source, torch.Tensor) else None
         self._tensor = None if self.constant is not None else source
-        self.is_epilogue = False  # an activation that TensorRT may merge into a matrix product
+        # What TensorRT may merge into the product before it: "activation", "rounding" or both.
+        self.epilogue: frozenset[str] = frozenset()
         self._casts: dict[torch.dtype, Value] = {}
         self.sizes: Callable[[], list[Size]] | None = None  # a better source than a shape layer
         try:
@@ -86,8 +87,7 @@ class Value:
                 cast = (whole.to(torch.int32) - limits.min) % (1 << limits.bits) + limits.min
                 cast.within = dtype
             else:
-                cast = self.net.layer("cast", self, self.net.library.dtypes[dtype])
-                cast.sizes, cast.is_epilogue = lambda: self.shape, self.is_epilogue
+                cast = self.net.cast(self, dtype)
             self._casts[dtype] = cast
         return self._casts[dtype]
 
@@ -108,7 +108,7 @@ class Value:
         else:
             layer.set_input(1, self.net.vector(shape).tensor)
         result = self.net.output_of(layer, shape)
-        result.is_epilogue = self.is_epilogue
+        result.epilogue = self.epilogue
         return result
 
     def permute(self, order: Iterable[int]) -> Value:
@@ -118,7 +118,7 @@ class Value:
         if self.constant is not None:
             return Value(self.net, self.constant.permute(order))
         result = self.net.layer("shuffle", self, first_transpose=tuple(order))
-        result.sizes = lambda: [self.shape[dim] for dim in order]
+        result.sizes, result.epilogue = lambda: [self.shape[dim] for dim in order], self.epilogue
         return result
 
     def with_rank(self, rank: int) -> Value:

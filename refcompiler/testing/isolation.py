@@ -16,6 +16,13 @@ from refcompiler.testing.outcomes import Outcome, Result
 _START_SECONDS = 600
 _OUTPUT_LIMIT = 16_000
 
+# A builder frees and takes back much memory in each case. By default glibc returns it every time.
+_KEEP_FREED_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(1 << 30),
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+    "MALLOC_TOP_PAD_": str(1 << 26),
+}
+
 # The answers get a descriptor of their own before anything can print to standard output.
 _BOOTSTRAP = """
 import json, os, sys
@@ -36,7 +43,8 @@ class Worker:
 
     def __init__(self, backend: str, device: str, threads: int | None = None) -> None:
         self._command = [sys.executable, "-c", _BOOTSTRAP, json.dumps(sys.path), backend, device]
-        self._environment = {**({"OMP_NUM_THREADS": str(threads)} if threads else {}), **os.environ}
+        limit = {"OMP_NUM_THREADS": str(threads)} if threads else {}
+        self._environment = {**_KEEP_FREED_MEMORY, **limit, **os.environ}
         self._process: subprocess.Popen[str] | None = None
 
     def run(self, job: dict[str, str], timeout: float) -> tuple[Result, str]:

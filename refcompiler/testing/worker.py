@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import importlib
 import json
 import os
@@ -31,6 +32,7 @@ def serve(answers: TextIO, backend: str, device_name: str) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     torch.backends.cudnn.allow_tf32 = False  # eager is the reference, so it gets full precision
+    modules = 0
     print("{}", file=answers, flush=True)
     while True:
         job = json.loads(jobs.get())
@@ -43,6 +45,10 @@ def serve(answers: TextIO, backend: str, device_name: str) -> None:
         if damage := _damage(device):
             result = Result(Outcome.CRASHED, f"the GPU is unusable: {damage}\n\n{result.message}")
         sys.stdout.flush()
+        if len(sys.modules) > modules + 100:  # or the collector would walk them again and again
+            modules = len(sys.modules)
+            gc.collect()
+            gc.freeze()
         print(
             json.dumps({"outcome": result.outcome, "message": result.message}),
             file=answers,
