@@ -13,8 +13,10 @@ cases = Cases("architectures")
 
 
 def add(name, build, *shapes, needs=(), tier="standard"):
-    """A shape of floats is a tuple; token ids are a `Random`. The full tier adds float16."""
-    for dtype, its_tier in ((torch.float32, tier), (torch.float16, "full")):
+    """A shape of floats is a tuple; token ids are a `Random`. The full tier adds a short float."""
+    # In float16 alone, BART branches on whether it has overflowed, which no graph can hold.
+    short = torch.bfloat16 if name == "bart" else torch.float16
+    for dtype, its_tier in ((torch.float32, tier), (short, "full")):
         inputs = [x if isinstance(x, Random) else Random(*x, dtype=dtype) for x in shapes]
         model = Net(build, dtype)
         cases.add(f"{name}/{dtype}", model, *inputs, segments=1, needs=needs, tier=its_tier)

@@ -52,7 +52,7 @@ ON_ONE_TENSOR = {
 }
 for name, function in ON_ONE_TENSOR.items():
     for dtype in (torch.float32, torch.float16):
-        tier = quick_if(name in ("flatten", "arange") and dtype == torch.float32)
+        tier = quick_if(name in ("flatten", "arange")) if dtype == torch.float32 else "full"
         cases.add(
             f"{name}/{dtype}",
             function,

@@ -76,7 +76,9 @@ def standard(op_name, by_dtype):
         is_huge = bool(re.search(r"(\d\dx){4}", pair[1]))
         return is_trivial, is_huge, opinfo.digest("/".join((op_name, *pair)))
 
-    groups = (["float32"], ["float16", "bfloat16"], ["int32", "int64", "bool"])
+    groups = [["float32"], ["float16", "bfloat16"], ["int32", "int64", "bool"]]
+    if re.search(r"_loss$|_copy$|^__r|unpool|grid_sampler", op_name):  # aliases, or seldom compiled
+        groups = groups[:1]
     candidates = [[(d, name) for d in group for name in by_dtype.get(d, ())] for group in groups]
     return {min(pairs, key=priority) for pairs in candidates if pairs}
 

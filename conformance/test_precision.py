@@ -18,6 +18,7 @@ X, IMAGE = Random(4, 16), Random(2, 4, 8, 8)
 
 
 def add(name, model, *args, outputs, lows=(float16, bfloat16), quick=False, rules=None, **fields):
+    slow = name.startswith("models/")
     for low in lows:
         options = {f"autocast_{rule}": value for rule, value in (rules or {}).items()}
         cases.add(
@@ -26,7 +27,7 @@ def add(name, model, *args, outputs, lows=(float16, bfloat16), quick=False, rule
             *args,
             options={"enable_autocast": True, "autocast_low_precision_type": low, **options},
             output_dtypes=[low if dtype is LOW else dtype for dtype in outputs],
-            tier=quick_if(quick and low == lows[0]),
+            tier="full" if slow and low != lows[0] else quick_if(quick and low == lows[0]),
             **fields,
         )
 

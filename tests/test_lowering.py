@@ -92,7 +92,7 @@ def test_a_decomposition_may_not_narrow_the_shapes():
 
 def test_experimental_decompositions_reach_further():
     def model(x):
-        return torch.permute_copy(-x, (3, 2, 1, 0))
+        return torch.ops.aten.lift(-x)
 
     assert accelerated_ops(build(model, X)) == ["aten.neg.default"]
     compiled = build(model, X, enable_experimental_decompositions=True)

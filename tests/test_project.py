@@ -21,7 +21,7 @@ def test_the_suites_import_only_the_harness():
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import):
                 imported.update(alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
+            elif isinstance(node, ast.ImportFrom) and not node.level:
                 imported.add(node.module)
     ours = {name for name in imported if name.startswith(("refcompiler", "tensorrt"))}
     assert "refcompiler.testing.cases" in ours

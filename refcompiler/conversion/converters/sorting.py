@@ -36,7 +36,7 @@ def topk(net: Network, x: Value, k: Size, dim: int, largest: bool, *_: Any) -> l
 
     if x.dtype.is_floating_point:
         # With NaN as infinity, only the order among those two is wrong. A second pass finds it.
-        _, rough = best(net.where(net.isnan(x), math.inf, x))
+        rough = best(net.where(net.isnan(x), math.inf, x))[1]
         kinds, exact = best(net.where(net.isnan(x), 2, x.equals(math.inf).to(x.dtype)))
         places = net.where(kinds > 0, exact, rough)
         values = net.layer("gather_v2", x, places, net.trt.GatherMode.ELEMENT, axis=dim)
