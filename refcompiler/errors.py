@@ -24,7 +24,7 @@ class ExportError(RefCompilerError):
 
 
 class UnsupportedError(RefCompilerError):
-    """`require_full_compilation` is set and part of the model must run in PyTorch."""
+    """Part of the model cannot be compiled, and may not run in PyTorch instead."""
 
 
 class TensorRTError(RefCompilerError, RuntimeError):

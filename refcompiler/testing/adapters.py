@@ -2,15 +2,19 @@
 
 import dataclasses
 import functools
+import importlib.metadata
+import inspect
 import pkgutil
+import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from refcompiler.errors import OptionError, first_line
+from refcompiler.errors import OptionError, RefCompilerError, first_line
 from refcompiler.testing.cases import Dynamic, Guarded, Random
 
 EXPORT, TORCH_COMPILE = "export", "torch_compile"
@@ -48,21 +52,44 @@ class Compiled:
     placement: Callable[[], Placement] = Placement
 
 
+# The options of cases that `forced_fallback` and `autocast` stand for.
+_FORCED_FALLBACK = ("torch_executed_ops", "min_block_size", "use_fast_partitioner")
+_AUTOCAST = ("enable_autocast", "autocast_low_precision_type")
+
+
 class Adapter:
-    """A case that needs something unclaimed is skipped."""
+    """A backend, and what it claims. A case that needs something unclaimed is skipped."""
 
     name: str
     doors: Sequence[str] = (TORCH_COMPILE,)
     devices: Collection[str] = ("cpu", "cuda")
     dtypes: Collection[torch.dtype] | None = None  # None: all
     dynamic_shapes = True
-    reports_segments = False
-    options: Collection[str] = ()  # those of a case's options that it honours
+    reports_segments = False  # it fills in `Placement.segments` and `Placement.fallbacks`
+    reports_fallbacks = False  # it fills in `Placement.fallbacks`, or never falls back
+    forced_fallback = False  # it keeps the ops of `torch_executed_ops` in PyTorch
+    autocast = False  # it honours `enable_autocast`
+    options: Collection[str] = ()  # any other options of cases that it honours
     registered_name: str | None = None  # for `torch.compile(backend=...)`
     distribution: str | None = None  # once this is installed, the name works with no import
     # Declaring these widens the oracle's bounds on graphs that have a product or convolution.
     tf32 = False
     half_accumulation = False
+    # A call overwrites the last one's outputs. Declared, that fails one case instead of all.
+    reuses_outputs = False
+    backend_options: Mapping[str, Any] = MappingProxyType({})
+
+    def configure(self, options: Mapping[str, Any]) -> None:
+        """Take the options of `--backend-option`, or raise. It is not called if there are none."""
+        raise OptionError(f"{self.name} takes no options, but got {', '.join(options)}")
+
+    def honours(self, option: str) -> bool:
+        """Whether a case may set this compile option."""
+        return (
+            option in self.options
+            or (self.forced_fallback and option in _FORCED_FALLBACK)
+            or (self.autocast and option in _AUTOCAST)
+        )
 
     def executor(self, device: torch.device) -> str:
         """What computes the results."""
@@ -86,20 +113,44 @@ class Eager(Adapter):
 
 
 class DynamoBackend(Adapter):
-    """Any `torch.compile` backend."""
+    """Any `torch.compile` backend. A subclass may claim more, or override `compile_graph`."""
 
     def __init__(self, name: str, backend: Callable[..., Any]) -> None:
         self.name, self._backend = name, backend
 
+    def configure(self, options: Mapping[str, Any]) -> None:
+        try:
+            inspect.signature(self._backend).bind(None, None, options=options)
+        except TypeError:
+            raise OptionError(
+                f"{self.name} has no `options` parameter, and so cannot take {', '.join(options)}"
+            ) from None
+        self.backend_options = options
+
+    def versions(self, device: torch.device) -> dict[str, str]:
+        package = sys.modules.get(getattr(self._backend, "__module__", "").partition(".")[0])
+        return {"version": str(getattr(package, "__version__", "0"))}
+
+    def compile_graph(
+        self, gm: torch.fx.GraphModule, example_inputs: Sequence[Any], fallbacks: dict[str, str]
+    ) -> Callable[..., Any]:
+        """Compile one of Dynamo's graphs. Each op left to PyTorch goes in `fallbacks`, with why."""
+        given = {"options": dict(self.backend_options)} if self.backend_options else {}
+        return self._backend(gm, example_inputs, **given)
+
     def compile(self, request: Request) -> Compiled:
         graphs: list[None] = []
+        fallbacks: dict[str, str] = {}
 
         def counting(gm: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
             graphs.append(None)
-            return self._backend(gm, example_inputs)
+            return self.compile_graph(gm, example_inputs, fallbacks)
+
+        def placement() -> Placement:
+            return Placement(len(graphs), None, fallbacks if self.reports_fallbacks else None)
 
         compiled = torch.compile(request.module, backend=counting)
-        return Compiled(marking_dynamic(compiled, request), lambda: Placement(len(graphs)))
+        return Compiled(marking_dynamic(compiled, request), placement)
 
 
 def marking_dynamic(compiled: Callable[..., Any], request: Request) -> Callable[..., Any]:
@@ -123,30 +174,54 @@ def marking_dynamic(compiled: Callable[..., Any], request: Request) -> Callable[
     return run if specs else compiled
 
 
+ENTRY_POINTS = "refcompiler.adapters"
+_EXTRAS = {
+    "inductor": "inductor:Inductor",
+    "iree": "iree:Iree",
+    "onnxruntime": "onnxruntime:OnnxRuntime",
+    "openvino": "openvino:OpenVino",
+    "torch_tensorrt": "torch_tensorrt:TorchTensorRT",
+}
 _BUILT_IN = {
     "eager": "refcompiler.testing.adapters:Eager",
     "refcompiler": "refcompiler.testing.own_adapter:RefCompiler",
+    **{name: f"refcompiler.testing.backends.{path}" for name, path in _EXTRAS.items()},
 }
 
 
-def load(name: str) -> Adapter:
+def load(name: str, options: Mapping[str, Any] | None = None) -> Adapter:
     """An adapter's name, a registered `torch.compile` backend's, or `module:attribute`."""
-    path = _BUILT_IN.get(name, name)
-    if ":" not in path:
-        registered = torch._dynamo.list_backends(exclude_tags=())
-        if name not in registered:
-            known = ", ".join(sorted({*_BUILT_IN, *registered}))
-            raise OptionError(
-                f"unknown backend {name!r}; give module:attribute, or one of: {known}"
-            )
-        return DynamoBackend(name, torch._dynamo.lookup_backend(name))
     try:
-        found = pkgutil.resolve_name(path)
+        adapter = _as_adapter(name, _find(name))
+        if options:
+            adapter.configure(options)
+    except RefCompilerError:
+        raise
     except Exception as error:
-        raise OptionError(f"cannot load the backend {name!r}: {first_line(error)}") from error
+        is_missing = name in _EXTRAS and isinstance(error, ImportError)
+        cure = f"; install the extra: pip install '.[{name.replace('_', '-')}]'" * is_missing
+        raise OptionError(f"cannot load the backend {name!r}: {first_line(error)}{cure}") from error
+    return adapter
+
+
+def _find(name: str) -> Any:
+    if ":" in name or name in _BUILT_IN:
+        return pkgutil.resolve_name(_BUILT_IN.get(name, name))
+    installed = importlib.metadata.entry_points(group=ENTRY_POINTS)
+    if name in installed.names:
+        return installed[name].load()
+    registered = torch._dynamo.list_backends(exclude_tags=())
+    if name not in registered:
+        known = ", ".join(sorted({*_BUILT_IN, *installed.names, *registered}))
+        raise OptionError(f"unknown backend {name!r}; give module:attribute, or one of: {known}")
+    return torch._dynamo.lookup_backend(name)
+
+
+def _as_adapter(name: str, found: Any) -> Adapter:
     if isinstance(found, type) and issubclass(found, Adapter):
         found = found()
     if isinstance(found, Adapter):
+        found.name = getattr(found, "name", name)
         return found
     if not callable(found):
         raise OptionError(

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from refcompiler.testing.adapters import TORCH_COMPILE, Adapter, Request
+from refcompiler.testing.adapters import TORCH_COMPILE, Adapter, Compiled, Request
 from refcompiler.testing.oracle import Oracle, record
-from refcompiler.testing.outcomes import Wrong
+from refcompiler.testing.outcomes import FellBack, Wrong
 
 
 class Contract(unittest.TestCase):
@@ -31,8 +31,10 @@ class Contract(unittest.TestCase):
     ) -> Callable[..., Any]:
         self.require(door in self.adapter.doors, f"the {door} front door")
         for name in options:
-            self.require(name in self.adapter.options, f"the option {name}")
-        return self.adapter.compile(Request(door, module, args, {}, options=options)).run
+            self.require(self.adapter.honours(name), f"the option {name}")
+        compiled = self.adapter.compile(Request(door, module, args, {}, options=options))
+        self.addCleanup(_check_was_called, compiled)
+        return compiled.run
 
     def assert_agrees(self, compiled: Callable[..., Any], module: nn.Module, *args: Any) -> None:
         """One call must give what `module`, as it is now, gives in eager."""
@@ -40,8 +42,13 @@ class Contract(unittest.TestCase):
         oracle = Oracle(
             lambda: copy.deepcopy(before),
             lambda: [(copy.deepcopy(given), {})],
-            options={},
+            options=self.adapter.backend_options,
             tf32=self.adapter.tf32,
             half_accumulation=self.adapter.half_accumulation,
         )
         oracle.check(0, record(compiled, (args, {}))[0])
+
+
+def _check_was_called(compiled: Compiled) -> None:
+    if compiled.placement().graphs == 0:
+        raise FellBack("the backend was never called")

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 from refcompiler.testing.outcomes import Outcome, Result
@@ -41,8 +42,11 @@ class WorkerError(Exception):
 class Worker:
     """One process serves case after case, and is replaced when a case ends it."""
 
-    def __init__(self, backend: str, device: str, threads: int | None = None) -> None:
-        self._command = [sys.executable, "-c", _BOOTSTRAP, json.dumps(sys.path), backend, device]
+    def __init__(
+        self, backend: str, device: str, threads: int | None = None, options: Sequence[str] = ()
+    ) -> None:
+        arguments = [json.dumps(sys.path), backend, device, *options]
+        self._command = [sys.executable, "-c", _BOOTSTRAP, *arguments]
         limit = {"OMP_NUM_THREADS": str(threads)} if threads else {}
         self._environment = {**_KEEP_FREED_MEMORY, **limit, **os.environ}
         self._process: subprocess.Popen[str] | None = None
@@ -64,7 +68,7 @@ class Worker:
             if answer is None:
                 result = Result(Outcome.CRASHED, f"the process ended with {_ending(process)}")
             else:
-                result = Result(Outcome(answer["outcome"]), answer["message"])
+                result = Result(**{**answer, "outcome": Outcome(answer["outcome"])})
         output = self._output()
         if result.outcome in (Outcome.CRASHED, Outcome.TIMEOUT):
             self.stop()

@@ -3,8 +3,9 @@
 import contextlib
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -35,6 +36,17 @@ class Record:
     values: dict[str, Any]
     structure: str
     sharing: frozenset[tuple[str, str]]  # the pairs of tensors that share memory
+
+
+class Margin(NamedTuple):
+    """An error and its bound, both relative to the size of the result."""
+
+    error: float
+    bound: float
+
+    @property
+    def used(self) -> float:
+        return self.error / self.bound
 
 
 def record(
@@ -107,6 +119,7 @@ class Oracle:
         self._dtypes = dict(zip(outputs, output_dtypes, strict=True)) if output_dtypes else {}
         self.exact = self._run(Float64(), widened=True) if dtypes else self.eager
         self._noisy: list[list[Record]] = []
+        self.closest: Margin | None = None  # over all the checks so far
 
     def _run(self, mode: Any, widened: bool) -> list[Record]:
         module, calls = self._build(), self._calls()
@@ -141,7 +154,8 @@ class Oracle:
             elif expected.is_floating_point():
                 self._check_floats(index, name, got)
             else:
-                _refuse_any(got != expected, name, got, expected, "it must match exactly")
+                rule = f"it must match exactly\n{_kinds(got, expected)}"
+                _refuse_any(got != expected, name, got, expected, rule)
         # An output whose dtype autocast may change is a view only if no cast comes between.
         loose = {
             pair for pair in eager.sharing if self._autocast and any(map(self._dtypes.get, pair))
@@ -152,6 +166,7 @@ class Oracle:
 
     def _check_floats(self, index: int, name: str, got: torch.Tensor) -> None:
         eager, exact = (_as_tensor(run[index].values[name]) for run in (self.eager, self.exact))
+        kinds = _kinds(got, eager)
         dtype, got, eager, exact = got.dtype, got.double(), eager.double(), exact.double()
         if exact.shape != eager.shape:  # a data-dependent shape that rounding has changed
             exact = eager
@@ -159,10 +174,11 @@ class Oracle:
         # A fused chain may avoid an overflow of eager's, or have it too.
         special = ~got.isfinite() | ~(exact.isfinite() | eager.isfinite())
         unmatched = special & ~as_eager & ~_identical(got, exact.to(dtype).double())
-        _refuse_any(unmatched, name, got, eager, "a NaN or infinity must match eager or float64")
+        rule = "a NaN or infinity must match eager or float64"
+        _refuse_any(unmatched, name, got, eager, f"{rule}\n{kinds}")
         exact = torch.where(exact.isfinite(), exact, eager)
         compared = ~special
-        if not compared.any() or as_eager.all():
+        if not compared.any():
             return
 
         def errors(values: torch.Tensor) -> torch.Tensor:
@@ -179,15 +195,23 @@ class Oracle:
             rms_bound = MULTIPLE * max(map(_rms, yardsticks)) + self.floor * scale + spacing
             bounds = MULTIPLE * max(float(each.max()) for each in yardsticks) + spacing
             limits = bounds + WORST_ELEMENT * self.floor * (size + scale)
-            if _rms(error) <= rms_bound and (error <= limits).all():
-                return
+            if is_right := as_eager.all() or (_rms(error) <= rms_bound and (error <= limits).all()):
+                break
         worst = tuple(map(int, torch.unravel_index((error / limits).argmax(), got.shape)))
-        raise Wrong(
-            f"{name} ({dtype}, shape {tuple(got.shape)}) is too far from float64. "
-            f"RMS error {_rms(error):.3g}, bound {rms_bound:.3g}. Worst element {list(worst)}: "
-            f"got {got[worst]:.9g}, eager {eager[worst]:.9g}, float64 {exact[worst]:.9g}; "
-            f"error {error[worst]:.3g}, bound {limits[worst]:.3g}"
-        )
+        for pair in ((_rms(error), rms_bound), (float(error[worst]), float(limits[worst]))):
+            self._note(Margin(*(part / (scale or 1) for part in pair)))
+        if not is_right:
+            raise Wrong(
+                f"{name} is too far from float64\n{kinds}\n"
+                f"  worst element {list(worst)}: got {got[worst]:.9g}, eager {eager[worst]:.9g}, "
+                f"float64 {exact[worst]:.9g}\n"
+                f"  its error {error[worst]:.3g}, bound {limits[worst]:.3g}; "
+                f"RMS error {_rms(error):.3g}, bound {rms_bound:.3g}"
+            )
+
+    def _note(self, margin: Margin) -> None:
+        if margin.bound and all(map(math.isfinite, margin)):
+            self.closest = max(self.closest or margin, margin, key=lambda each: each.used)
 
     def _noisy_run(self, sample: int) -> list[Record]:
         if sample == len(self._noisy):
@@ -224,6 +248,10 @@ def _kind(value: Any, dtype: torch.dtype | None = None) -> str:
     return f"a {type(value).__name__}"
 
 
+def _kinds(got: torch.Tensor, expected: torch.Tensor) -> str:
+    return f"  expected {_kind(expected)}\n  actual   {_kind(got)}"
+
+
 def _as_tensor(value: Any) -> torch.Tensor:
     return value if isinstance(value, torch.Tensor) else torch.tensor(value, dtype=torch.float64)
 
@@ -241,8 +269,10 @@ def _refuse_any(
     bad: torch.Tensor, name: str, got: torch.Tensor, expected: torch.Tensor, rule: str
 ) -> None:
     if bad.any():
-        first = tuple(bad.nonzero()[0].tolist())
+        wide = torch.complex128 if got.is_complex() else torch.float64
+        gaps = (got.to(wide) - expected.to(wide)).abs().nan_to_num(math.inf, math.inf)
+        worst = tuple(map(int, torch.unravel_index(gaps.where(bad, -1).argmax(), got.shape)))
         raise Wrong(
-            f"{name}{list(first)} is {got[first].item()}, but eager gives {expected[first].item()} "
-            f"({int(bad.sum())} of {bad.numel()} elements differ); {rule}"
+            f"{name}{list(worst)} is {got[worst].item()}, but eager gives {expected[worst].item()} "
+            f"(the worst of {int(bad.sum())} that differ, in {bad.numel()}); {rule}"
         )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+from collections.abc import Iterator
 
 
 class Outcome(str, enum.Enum):
@@ -29,6 +30,9 @@ class Outcome(str, enum.Enum):
 class Result:
     outcome: Outcome
     message: str = ""
+    # Of the float result that came nearest its bound, both relative to the result's size.
+    error: float | None = None
+    bound: float | None = None
 
 
 class Wrong(AssertionError):
@@ -41,3 +45,12 @@ class FellBack(Exception):
 
 class Refused(Exception):
     """Raised by an adapter when its backend cleanly declines a model."""
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """An error, then the one that it wraps, and so on."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = getattr(error, "inner_exception", None) or error.__cause__

@@ -1,9 +1,8 @@
 """refcompiler's adapter: the one place where the harness touches the compiler."""
 
-import contextlib
 import dataclasses
 import warnings
-from collections.abc import Iterator
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,7 +11,6 @@ from torch.utils import _pytree as pytree
 import refcompiler
 from refcompiler.backend import graphs_run_by
 from refcompiler.conversion import library
-from refcompiler.errors import UnsupportedError
 from refcompiler.runtime.assembly import SIMULATOR_WARNING
 from refcompiler.settings import LOADER, Settings
 from refcompiler.testing.adapters import (
@@ -24,13 +22,14 @@ from refcompiler.testing.adapters import (
     Request,
     marking_dynamic,
 )
-from refcompiler.testing.outcomes import Refused
+
+_DEFAULTS = {"min_block_size": 1, "pass_through_build_failures": True}
 
 
 class RefCompiler(Adapter):
     name = "refcompiler"
     doors = (EXPORT, TORCH_COMPILE)
-    reports_segments = True
+    reports_segments = reports_fallbacks = forced_fallback = autocast = True
     options = (
         *(field.name for field in dataclasses.fields(Settings)),
         LOADER,
@@ -40,6 +39,10 @@ class RefCompiler(Adapter):
     registered_name = distribution = "refcompiler"
     tf32 = True
     half_accumulation = True
+
+    def configure(self, options: Mapping[str, Any]) -> None:
+        Settings.from_options(options)  # to refuse a bad one before any case runs
+        self.backend_options = options
 
     def executor(self, device: torch.device) -> str:
         return "tensorrt" if device.type == "cuda" else "simulator"
@@ -52,12 +55,10 @@ class RefCompiler(Adapter):
 
     def compile(self, request: Request) -> Compiled:
         warnings.filterwarnings("ignore", SIMULATOR_WARNING)  # every header and report says so
-        options = {"min_block_size": 1, "pass_through_build_failures": True, **request.options}
+        options = {**_DEFAULTS, **self.backend_options, **request.options}
         if request.door == TORCH_COMPILE:
             compiled = refcompiler.compile(request.module, "torch_compile", **options)
-            marked = marking_dynamic(compiled, request)
-            run = _refusals()(marked) if options.get("require_full_compilation") else marked
-            return Compiled(run, lambda: _placement(compiled))
+            return Compiled(marking_dynamic(compiled, request), lambda: _placement(compiled))
         leaves, spec = pytree.tree_flatten((request.args, request.kwargs))
         for index, ranged in request.dynamic_specs().items():
             shapes = {f"{point}_shape": ranged.shape_at(point) for point in ("min", "opt", "max")}
@@ -65,19 +66,8 @@ class RefCompiler(Adapter):
                 shapes, dtype=ranged.dtype, tensor_domain=ranged.within
             )
         args, kwargs = pytree.tree_unflatten(leaves, spec)
-        with _refusals():
-            compiled = refcompiler.compile(
-                request.module, inputs=args, kwarg_inputs=kwargs, **options
-            )
+        compiled = refcompiler.compile(request.module, inputs=args, kwarg_inputs=kwargs, **options)
         return Compiled(compiled, lambda: _placement(compiled))
-
-
-@contextlib.contextmanager
-def _refusals() -> Iterator[None]:
-    try:
-        yield
-    except UnsupportedError as error:
-        raise Refused(str(error)) from error
 
 
 def _placement(compiled: Any) -> Placement:

@@ -95,6 +95,8 @@ class CaseItem(pytest.Item):
             "seconds": round(time.monotonic() - started, 3),
             "message": result.message,
         }
+        if result.bound is not None:
+            entry.update(error=float(f"{result.error:.3g}"), bound=float(f"{result.bound:.3g}"))
         self.user_properties.append((_PROPERTY, entry))
         self.add_report_section("call", "output", output)
         if surprise:

@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 from torch.utils import _pytree as pytree
 
-from refcompiler.errors import first_line
+from refcompiler.errors import UnsupportedError, first_line
 from refcompiler.testing.adapters import (
     EXPORT,
     TORCH_COMPILE,
@@ -23,7 +23,7 @@ from refcompiler.testing.adapters import (
 )
 from refcompiler.testing.cases import Case, Dynamic, Guarded, Net, Random
 from refcompiler.testing.oracle import Oracle, record
-from refcompiler.testing.outcomes import FellBack, Outcome, Refused, Result, Wrong
+from refcompiler.testing.outcomes import FellBack, Outcome, Refused, Result, Wrong, causes
 
 
 def run_case(case: Case, adapter: Adapter, device: torch.device) -> Result:
@@ -43,14 +43,15 @@ def run_case(case: Case, adapter: Adapter, device: torch.device) -> Result:
         label = f"[{door}] " if len(adapter.doors) > 1 and result.message else ""
         link = f"\nModelled on {case.link}" if case.link and result.message else ""
         results.append(Result(result.outcome, label + result.message + link))
-    return max(results, key=lambda result: result.outcome.severity)
+    worst = max(results, key=lambda result: result.outcome.severity)
+    return Result(worst.outcome, worst.message, *oracle.closest or ())
 
 
 def oracle_for(case: Case, adapter: Adapter, device: torch.device) -> Oracle:
     return Oracle(
         lambda: case.build(device),
         lambda: case.calls(device),
-        options=case.options,
+        options={**adapter.backend_options, **case.options},
         tf32=adapter.tf32,
         half_accumulation=adapter.half_accumulation,
         observe=case.observe,
@@ -71,13 +72,13 @@ def attempt(action: Callable[[], Any]) -> Result:
     except Wrong as wrong:
         return Result(Outcome.WRONG, str(wrong))
     except Exception as error:
-        causes = list(_causes(error))
-        if refusal := next((cause for cause in causes if isinstance(cause, Refused)), None):
-            return Result(Outcome.UNSUPPORTED, str(refusal))
-        outcome = Outcome.CRASHED if any(map(_is_out_of_memory, causes)) else Outcome.ERROR
-        return Result(
-            outcome, f"{type(error).__name__}: {error}\n\n{traceback.format_exc(limit=-8)}"
-        )
+        chain = list(causes(error))
+        for cause in chain:
+            if isinstance(cause, Refused | UnsupportedError):
+                return Result(Outcome.UNSUPPORTED, str(cause))
+        outcome = Outcome.CRASHED if any(map(_is_out_of_memory, chain)) else Outcome.ERROR
+        # Wrappers such as Dynamo's say only that something failed, so the root cause comes first.
+        return Result(outcome, f"{first_line(chain[-1])}\n\n{traceback.format_exc(limit=-8)}")
     return Result(Outcome.PASSED)
 
 
@@ -92,12 +93,6 @@ def fresh_dynamo() -> Iterator[None]:
         yield
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = getattr(error, "inner_exception", None) or error.__cause__
-
-
 def _is_out_of_memory(error: BaseException) -> bool:
     on_host = "DefaultCPUAllocator" in str(error)
     return on_host or isinstance(error, MemoryError | torch.OutOfMemoryError)
@@ -110,8 +105,10 @@ def _unclaimed(case: Case, adapter: Adapter) -> str | None:
         return ", ".join(sorted(map(str, missing)))
     if case.is_dynamic and not adapter.dynamic_shapes:
         return "dynamic shapes"
-    if options := set(case.options).difference(adapter.options):
+    if options := [name for name in case.options if not adapter.honours(name)]:
         return f"the option {', '.join(sorted(options))}"
+    if (case.in_pytorch or case.accelerated) and not adapter.reports_segments:
+        return "segment reporting"
     return None
 
 
@@ -123,11 +120,21 @@ def _through(door: str, case: Case, adapter: Adapter, device: torch.device, orac
     for name, tensor in module.state_dict().items():
         if name not in weights or not _unchanged(tensor, weights[name]):
             raise Wrong(f"compiling changed {name} in the caller's module")
-    _check_calls(case, compiled, oracle, device)
-    _check_placement(case, door, compiled.placement())
+    breaks = torch._dynamo.utils.counters["graph_break"]
+    breaks.clear()
+    _check_calls(case, compiled, oracle, device, adapter.reuses_outputs)
+    placement = compiled.placement()
+    if adapter.reports_segments and None in (placement.segments, placement.fallbacks):
+        raise Wrong(f"{adapter.name} claims to report segments and fallbacks, but gave {placement}")
+    _check_placement(case, door, placement)
+    # Where the backend's own account cannot show it, this does: eager ran the op at the break.
+    if breaks and placement.graphs and not (placement.segments or case.breaks_graph or case.may_fall_back):
+        raise FellBack(f"Dynamo broke the graph: {next(iter(breaks)).splitlines()[0]}")
 
 
-def _check_calls(case: Case, compiled: Compiled, oracle: Oracle, device: torch.device) -> None:
+def _check_calls(
+    case: Case, compiled: Compiled, oracle: Oracle, device: torch.device, reuses_outputs: bool
+) -> None:
     held: list[tuple[torch.Tensor, torch.Tensor]] = []
     for index, call in enumerate(case.calls(device)):
         actual, outputs = record(compiled.run, call, case.observe)
@@ -142,7 +149,7 @@ def _check_calls(case: Case, compiled: Compiled, oracle: Oracle, device: torch.d
         for tensor in tensors:
             if 0 not in tensor.stride():
                 tensor.detach().fill_(1)
-        held += [(tensor, tensor.clone()) for tensor in tensors]
+        held += [(tensor, tensor.clone()) for tensor in tensors if not reuses_outputs]
 
 
 def _unchanged(now: torch.Tensor, before: torch.Tensor) -> bool:
@@ -160,13 +167,13 @@ def _check_placement(case: Case, door: str, placement: Placement) -> None:
         raise Wrong(f"it compiled {placement.graphs} times for one range of shapes")
     if placement.graphs == 0 and not case.may_fall_back:
         raise FellBack("the backend was never called")
-    if placement.segments is None or placement.fallbacks is None:
+    if placement.fallbacks is None:
         return
 
     def among(ops: Any, name: str) -> bool:
         return any(name in op.split(".") for op in ops)
 
-    inside = {op for segment in placement.segments for op in segment}
+    inside = {op for segment in placement.segments or () for op in segment}
     for name in case.in_pytorch:
         if among(inside, name) or not among(placement.fallbacks, name):
             raise Wrong(f"{name} must run in PyTorch, but the segments hold {sorted(inside)}")
@@ -178,6 +185,8 @@ def _check_placement(case: Case, door: str, placement: Placement) -> None:
     }
     if unexpected:
         raise FellBack("; ".join(f"{op}: {reason}" for op, reason in unexpected.items()))
+    if placement.segments is None:
+        return
     for name in case.accelerated:
         if not among(inside, name):
             raise Wrong(f"no segment holds {name}; they hold {sorted(inside)}")

@@ -1,6 +1,7 @@
 """The process that runs cases. Jobs and answers are lines of JSON."""
 
 import contextlib
+import dataclasses
 import faulthandler
 import gc
 import importlib
@@ -18,17 +19,18 @@ import torch
 
 from refcompiler.errors import first_line
 from refcompiler.testing import adapters, runner
+from refcompiler.testing.backend_options import parse_options
 from refcompiler.testing.outcomes import Outcome, Result
 
 
-def serve(answers: TextIO, backend: str, device_name: str) -> None:
+def serve(answers: TextIO, backend: str, device_name: str, *options: str) -> None:
     faulthandler.enable()
     # When memory runs out, Linux should end this process rather than pytest.
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
     jobs: queue.Queue[str] = queue.Queue()
     threading.Thread(target=_listen, args=(jobs,), daemon=True).start()
-    adapter, device = adapters.load(backend), torch.device(device_name)
+    adapter, device = adapters.load(backend, parse_options(options)), torch.device(device_name)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     torch.backends.cudnn.allow_tf32 = False  # eager is the reference, so it gets full precision
@@ -49,11 +51,7 @@ def serve(answers: TextIO, backend: str, device_name: str) -> None:
             modules = len(sys.modules)
             gc.collect()
             gc.freeze()
-        print(
-            json.dumps({"outcome": result.outcome, "message": result.message}),
-            file=answers,
-            flush=True,
-        )
+        print(json.dumps(dataclasses.asdict(result)), file=answers, flush=True)
 
 
 def _listen(jobs: "queue.Queue[str]") -> None:
