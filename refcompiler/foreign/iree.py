@@ -175,4 +175,6 @@ class _Program:
             return torch.empty(view.shape, dtype=dtype)
         element = getattr(runtime.HalElementType, _ELEMENTS[_SAME_WIDTH[dtype.itemsize]])
         bits = runtime.HalBufferView(view.get_buffer(), view.shape, element)
-        return torch.from_numpy(runtime.DeviceArray(self._device, bits).to_host().copy()).view(dtype)
+        return torch.from_numpy(runtime.DeviceArray(self._device, bits).to_host().copy()).view(
+            dtype
+        )

@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree
 
 from refcompiler.errors import OptionError, RefCompilerError, first_line
 from refcompiler.testing.cases import Dynamic, Guarded, Random
+from refcompiler.testing.literals import literal
 
 EXPORT, TORCH_COMPILE = "export", "torch_compile"
 
@@ -66,7 +67,6 @@ class Adapter:
     dtypes: Collection[torch.dtype] | None = None  # None: all
     dynamic_shapes = True
     reports_segments = False  # it fills in `Placement.segments` and `Placement.fallbacks`
-    reports_fallbacks = False  # it fills in `Placement.fallbacks`, or never falls back
     forced_fallback = False  # it keeps the ops of `torch_executed_ops` in PyTorch
     autocast = False  # it honours `enable_autocast`
     options: Collection[str] = ()  # any other options of cases that it honours
@@ -99,6 +99,14 @@ class Adapter:
         """Of the backend and what it rests on; `version` is the one that expectations name."""
         return {"version": torch.__version__}
 
+    def script(self, door: str, options: Mapping[str, Any]) -> str:
+        """For reproducers: the body of a function of `model` and `args` that returns it compiled.
+
+        Through the export door, `model` is an `ExportedProgram`. Without this, a reproducer has to
+        import the adapter.
+        """
+        raise NotImplementedError
+
     def compile(self, request: Request) -> Compiled:
         raise NotImplementedError
 
@@ -115,6 +123,8 @@ class Eager(Adapter):
 class DynamoBackend(Adapter):
     """Any `torch.compile` backend. A subclass may claim more, or override `compile_graph`."""
 
+    reports_fallbacks = False  # `compile_graph` notes them, or there can be none
+
     def __init__(self, name: str, backend: Callable[..., Any]) -> None:
         self.name, self._backend = name, backend
 
@@ -130,6 +140,16 @@ class DynamoBackend(Adapter):
     def versions(self, device: torch.device) -> dict[str, str]:
         package = sys.modules.get(getattr(self._backend, "__module__", "").partition(".")[0])
         return {"version": str(getattr(package, "__version__", "0"))}
+
+    def script(self, door: str, options: Mapping[str, Any]) -> str:
+        name = self.registered_name or self.name
+        given = f", options={literal(self.backend_options)}" if self.backend_options else ""
+        if ":" in name and type(self) is DynamoBackend:
+            backend = f"pkgutil.resolve_name({name!r})"
+            return f"import pkgutil\n\nreturn torch.compile(model, backend={backend}{given})"
+        if name not in torch._dynamo.list_backends(exclude_tags=()):
+            raise NotImplementedError
+        return f"return torch.compile(model, backend={name!r}{given})"
 
     def compile_graph(
         self, gm: torch.fx.GraphModule, example_inputs: Sequence[Any], fallbacks: dict[str, str]

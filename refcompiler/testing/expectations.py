@@ -5,10 +5,11 @@ A line is `case-id outcome [qualifier, ...] reason`; docs/conformance.md has exa
 
 import codecs
 import dataclasses
-import fnmatch
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import NamedTuple
 
 from packaging.specifiers import InvalidSpecifier, Specifier
 from packaging.version import InvalidVersion, Version
@@ -19,6 +20,11 @@ from refcompiler.testing.outcomes import Outcome
 
 _LINE = re.compile(r"(\S+)\s+([^\s\[]+)\s*(?:\[([^\]]*)\])?\s*(.*)")
 _QUALIFIER = re.compile(r"(device|executor)\s*==?\s*(\S+)|(version|torch)\s*([<>=!~].*)")
+_MARKS = [
+    (codecs.BOM_UTF8, "utf-8-sig"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+]
 
 
 class ExpectationsError(RefCompilerError):
@@ -31,31 +37,75 @@ class Expectation:
     reason: str
 
 
-def read(path: Path, facts: Mapping[str, str]) -> dict[str, Expectation]:
-    """The lines that apply, given the run's `device`, `executor`, `version` and `torch`.
+class Line(NamedTuple):
+    number: int
+    key: str  # a case id or a pattern
+    expectation: Expectation
+    verdicts: Sequence[bool]  # one for each qualifier
 
-    Of several lines for one case, the one with the most qualifiers applies.
-    """
+    @property
+    def applies(self) -> bool:
+        return all(self.verdicts)
+
+
+def read(path: Path, facts: Mapping[str, str]) -> dict[str, Expectation]:
+    """The lines that apply, given the run's `device`, `executor`, `version` and `torch`."""
+    return applying(path, lines_of(path, facts))
+
+
+def lines_of(path: Path, facts: Mapping[str, str]) -> list[Line]:
+    return parse(path, split(decode(path)[0]), facts)
+
+
+def decode(path: Path) -> tuple[str, str]:
+    """The file's text, and its encoding."""
     try:
         data = path.read_bytes()
-        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if is_wide else "utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
+        encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
+        return data.decode(encoding), encoding
+    except OSError as error:
         raise ExpectationsError(f"cannot read the expectations in {path}: {error}") from None
-    found: dict[str, dict[int, tuple[int, Expectation]]] = {}
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", text), start=1):
-        if not line.strip() or line.lstrip().startswith("#"):
-            continue
-        try:
-            case_id, expectation, verdicts = _parse(line.strip(), facts)
-            if all(verdicts):
-                rivals = found.setdefault(case_id, {})
-                first, known = rivals.setdefault(len(verdicts), (number, expectation))
-                if known.outcome != expectation.outcome:
-                    raise ValueError(f"line {first} gives {case_id} another outcome")
-        except ValueError as error:
-            raise ExpectationsError(f"{path}, line {number}: {error}") from None
-    return {case_id: rivals[max(rivals)][1] for case_id, rivals in found.items()}
+    except UnicodeDecodeError as error:
+        number = len(split(error.object[: error.start].decode(error.encoding, "replace")))
+        raise ExpectationsError(f"{path}, line {number}: not UTF-8 text ({error.reason})") from None
+
+
+def split(text: str) -> list[str]:
+    return re.split(r"\r\n|\r|\n", text)
+
+
+def parse(path: Path, rows: Sequence[str], facts: Mapping[str, str]) -> list[Line]:
+    lines = []
+    for number, row in enumerate(map(str.strip, rows), start=1):
+        if row and not row.startswith("#"):
+            try:
+                lines.append(Line(number, *_parse(row, facts)))
+            except ValueError as error:
+                raise ExpectationsError(f"{path}, line {number}: {error}") from None
+    return lines
+
+
+def applying(path: Path, lines: Iterable[Line]) -> dict[str, Expectation]:
+    """Of several lines for one case, the one with the most qualifiers applies."""
+    found: dict[str, dict[int, Line]] = {}
+    for line in lines:
+        if line.applies:
+            first = found.setdefault(line.key, {}).setdefault(len(line.verdicts), line)
+            if first.expectation.outcome != line.expectation.outcome:
+                raise ExpectationsError(
+                    f"{path}, line {line.number}: "
+                    f"line {first.number} gives {line.key} another outcome"
+                )
+    return {key: rivals[max(rivals)].expectation for key, rivals in found.items()}
+
+
+def stale(lines: Iterable[Line], case_ids: Collection[str]) -> list[Line]:
+    """The lines that name no case."""
+
+    def names_one(key: str) -> bool:
+        return key in case_ids or ("*" in key and any(fnmatchcase(id, key) for id in case_ids))
+
+    return [line for line in lines if not names_one(line.key)]
 
 
 def _parse(line: str, facts: Mapping[str, str]) -> tuple[str, Expectation, list[bool]]:
@@ -98,7 +148,7 @@ def surprise(
     if expected is None:
         return outcome.value if outcome.is_fault else None
     # A case's own line comes first, then the longest pattern that fits it.
-    fitting = (key for key in expected if "*" in key and fnmatch.fnmatchcase(case_id, key))
+    fitting = (key for key in expected if "*" in key and fnmatchcase(case_id, key))
     key = case_id if case_id in expected else max(fitting, key=len, default="")
     wanted = expected.get(key, Expectation(Outcome.PASSED, ""))
     if outcome in (wanted.outcome, Outcome.SKIPPED):

@@ -50,6 +50,7 @@ class Worker:
         limit = {"OMP_NUM_THREADS": str(threads)} if threads else {}
         self._environment = {**_KEEP_FREED_MEMORY, **limit, **os.environ}
         self._process: subprocess.Popen[str] | None = None
+        self._is_closed = False
 
     def run(self, job: dict[str, str], timeout: float) -> tuple[Result, str]:
         """A case's result, and what it printed."""
@@ -74,6 +75,11 @@ class Worker:
             self.stop()
         return result, output
 
+    def close(self) -> None:
+        """Stop for good. A case that another thread is waiting for ends as a crash."""
+        self._is_closed = True
+        self.stop()
+
     def stop(self) -> None:
         process, self._process = self._process, None
         if process is None:
@@ -89,6 +95,8 @@ class Worker:
                 stream.close()  # type: ignore[union-attr]
 
     def _start(self) -> "subprocess.Popen[str]":
+        if self._is_closed:
+            raise WorkerError("the worker was closed")
         self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
         self._answers: queue.Queue[Any] = queue.Queue()
         self._process = process = subprocess.Popen(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import enum
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 
 class Outcome(str, enum.Enum):
@@ -31,8 +31,11 @@ class Result:
     outcome: Outcome
     message: str = ""
     # Of the float result that came nearest its bound, both relative to the result's size.
-    error: float | None = None
-    bound: float | None = None
+    error: float | None = dataclasses.field(default=None, compare=False)
+    bound: float | None = dataclasses.field(default=None, compare=False)
+    # Of "calls", "fallbacks" and "segments", those that the adapter could not show.
+    unobserved: Sequence[str] = dataclasses.field(default=(), compare=False)
+    door: str = dataclasses.field(default="", compare=False)  # through which it ended so
 
 
 class Wrong(AssertionError):

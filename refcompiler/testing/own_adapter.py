@@ -22,6 +22,7 @@ from refcompiler.testing.adapters import (
     Request,
     marking_dynamic,
 )
+from refcompiler.testing.literals import literal
 
 _DEFAULTS = {"min_block_size": 1, "pass_through_build_failures": True}
 
@@ -29,7 +30,7 @@ _DEFAULTS = {"min_block_size": 1, "pass_through_build_failures": True}
 class RefCompiler(Adapter):
     name = "refcompiler"
     doors = (EXPORT, TORCH_COMPILE)
-    reports_segments = reports_fallbacks = forced_fallback = autocast = True
+    reports_segments = forced_fallback = autocast = True
     options = (
         *(field.name for field in dataclasses.fields(Settings)),
         LOADER,
@@ -52,6 +53,11 @@ class RefCompiler(Adapter):
             "version": refcompiler.__version__,
             "tensorrt": library.load(device.type == "cuda").name,
         }
+
+    def script(self, door: str, options: Mapping[str, Any]) -> str:
+        keywords = literal({**_DEFAULTS, **self.backend_options, **options})
+        ir = '"torch_compile", ' if door == TORCH_COMPILE else ""
+        return f"import refcompiler\n\nreturn refcompiler.compile(model, {ir}**{keywords})"
 
     def compile(self, request: Request) -> Compiled:
         warnings.filterwarnings("ignore", SIMULATOR_WARNING)  # every header and report says so

@@ -1,22 +1,24 @@
-"""The pytest plugin: options, collection of cases, verdicts and the report."""
+"""The pytest plugin: options, collection of cases, and verdicts."""
 
 import os
 import shlex
 import time
+import zlib
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from refcompiler.testing import expectations
-from refcompiler.testing.cases import TIERS, Cases
-from refcompiler.testing.contracts import Contract
+from refcompiler.testing import catalog, expectations
+from refcompiler.testing.cases import TIERS
 from refcompiler.testing.isolation import Worker, WorkerError
+from refcompiler.testing.merging import parse_shard
 from refcompiler.testing.outcomes import Outcome
-from refcompiler.testing.report import Report
+from refcompiler.testing.session import PROPERTY, Expected, Recorder
 from refcompiler.testing.target import target_of
 
-_PROPERTY = "conformance"
+_EXPECTED = pytest.StashKey[Expected]()
+_WORKER = pytest.StashKey[Worker]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -27,7 +29,15 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="NAME",
         help="an adapter, a torch.compile backend or module:attribute (default: refcompiler)",
     )
-    add("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
+    add(
+        "--backend-option",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="an option for the backend; may be given several times",
+    )
+    add("--device", help="cpu, cuda or cuda:N (default: the GPUs, if there are any)")
+    add("--shard", metavar="I/N", help="run only the Ith of N parts, counting from 1")
     add("--tier", choices=TIERS, default="standard", help="how many cases (default: standard)")
     add("--report-json", type=Path, metavar="PATH", help="write each case's outcome here")
     add(
@@ -35,6 +45,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         type=Path,
         metavar="PATH",
         help="known outcomes (default: expectations/<backend>.txt beside the cases, if it exists)",
+    )
+    add(
+        "--update-expectations",
+        action="store_true",
+        help="make the expectations file match this run, instead of failing on a change",
     )
     add(
         "--case-timeout",
@@ -48,30 +63,55 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     if not 0 < config.getoption("case_timeout") < 1e6:
         raise pytest.UsageError("--case-timeout must be a positive number of seconds, below 1e6")
-    if not config.getoption("help"):
-        config.pluginmanager.register(_Run(config), "refcompiler-run")
+    try:
+        if config.getoption("shard") is not None:
+            parse_shard(config.getoption("shard"))
+    except ValueError as error:
+        raise pytest.UsageError(f"--shard: {error}") from None
+    if config.getoption("help"):
+        return
+    shared = getattr(config, "workerinput", None)
+    config.stash[_EXPECTED] = expected = Expected(config)
+    config.stash[_WORKER] = worker = target_of(config).worker(
+        shared["workercount"] if shared else 1
+    )
+    config.add_cleanup(worker.close)
+    if shared is None:
+        config.pluginmanager.register(Recorder(config, expected), "refcompiler-recorder")
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_pycollect_makeitem(collector: pytest.Collector, name: str, obj: object) -> Any:
-    if isinstance(obj, Cases):
-        cases = [(case.id, case.id, case.tier) for case in obj.by_id.values()]
-    elif isinstance(obj, type) and issubclass(obj, Contract):
-        methods = [m for m in vars(obj) if m.startswith("test_") and callable(getattr(obj, m))]
-        cases = [(f"{obj.area}/{m.removeprefix('test_')}", m, obj.tier) for m in methods]
-    else:
+def pytest_pycollect_makeitem(collector: pytest.Collector, name: str) -> Any:
+    entries = (
+        catalog.entries_of(collector.obj, name) if isinstance(collector, pytest.Module) else None
+    )
+    if entries is None:
         return None
-    module, config = collector.obj.__name__, collector.config  # type: ignore[attr-defined]
-    tiers = TIERS[: TIERS.index(config.getoption("tier")) + 1]
+    tiers = TIERS[: TIERS.index(collector.config.getoption("tier")) + 1]
     # A case that is named on the command line runs whatever its tier.
-    named = {argument.partition("::")[2] for argument in config.args}
+    named = {argument.partition("::")[2] for argument in collector.config.args}
     return [
-        CaseItem.from_parent(
-            collector, name=case_id, job={"module": module, "holder": name, "name": key}
-        )
-        for case_id, key, tier in cases
-        if tier in tiers or case_id in named
+        CaseItem.from_parent(collector, name=entry.id, job=entry.job)
+        for entry in entries
+        if entry.tier in tiers or entry.id in named
     ]
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if (shard := config.getoption("shard")) is None:
+        return
+    index, count = parse_shard(shard)
+    # By name, so that machines agree though they collect different cases.
+    is_ours = [zlib.crc32(item.name.encode()) % count == index - 1 for item in items]
+    config.hook.pytest_deselected(
+        items=[x for x, ours in zip(items, is_ours, strict=True) if not ours]
+    )
+    items[:] = [item for item, ours in zip(items, is_ours, strict=True) if ours]
+
+
+def pytest_collection_finish(session: pytest.Session) -> None:
+    for folder in {item.path.parent for item in session.items if isinstance(item, CaseItem)}:
+        session.config.stash[_EXPECTED].of(folder)  # a bad file stops the run before it starts
 
 
 class CaseItem(pytest.Item):
@@ -80,111 +120,44 @@ class CaseItem(pytest.Item):
         self.job = job
 
     def runtest(self) -> None:
-        run: Any = self.config.pluginmanager.get_plugin("refcompiler-run")
-        expected = run.expectations_beside(self.path)
-        started = time.monotonic()
+        config, started = self.config, time.monotonic()
         try:
-            result, output = run.worker.run(self.job, self.config.getoption("case_timeout"))
+            result, output = config.stash[_WORKER].run(self.job, config.getoption("case_timeout"))
         except WorkerError as error:
             pytest.exit(str(error), pytest.ExitCode.INTERNAL_ERROR)
+        expected = config.stash[_EXPECTED].of(self.path.parent)
         surprise = expectations.surprise(result.outcome, expected, self.name)
         entry = {
             "id": self.name,
             "outcome": result.outcome.value,
             "as_expected": surprise is None,
             "seconds": round(time.monotonic() - started, 3),
-            "message": result.message,
+            "message": (message := _printable(result.message)),
         }
         if result.bound is not None:
             entry.update(error=float(f"{result.error:.3g}"), bound=float(f"{result.bound:.3g}"))
-        self.user_properties.append((_PROPERTY, entry))
-        self.add_report_section("call", "output", output)
-        if surprise:
-            pytest.fail(f"{surprise}: {result.message}\n\nRerun: {self._command()}", pytrace=False)
+        self.user_properties.append((PROPERTY, (entry, result.unobserved, str(self.path.parent))))
+        self.add_report_section("call", "output", _printable(output))
+        if surprise and not config.getoption("update_expectations"):
+            pytest.fail(f"{surprise}: {message}\n\n{self._commands(result.outcome)}", pytrace=False)
         if result.outcome is Outcome.SKIPPED:
-            pytest.skip(result.message)
+            pytest.skip(message)
         if result.outcome is not Outcome.PASSED:
-            pytest.xfail(f"{result.outcome.value}: {result.message.partition(chr(10))[0]}")
+            pytest.xfail(f"{result.outcome.value}: {message.partition(chr(10))[0]}")
 
-    def _command(self) -> str:
-        target = target_of(self.config)
-        node = f"{os.path.relpath(self.path)}::{self.name}"
-        return shlex.join(
-            ["pytest", node, "--backend", target.backend, "--device", str(target.device)]
-        )
+    def _commands(self, outcome: Outcome) -> str:
+        words = [f"{os.path.relpath(self.path)}::{self.name}", *target_of(self.config).arguments]
+        given = self.config.getoption("expectations")
+        known = ["--expectations", str(given)] if given else []
+        rerun = f"Rerun: {shlex.join(['pytest', *words, *known])}"
+        if not outcome.is_fault or self.job["name"] != self.name:  # a contract is no one graph
+            return rerun
+        return f"{rerun}\nShrink: {shlex.join(['refcompiler', 'shrink', *words])}"
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, self.name
 
 
-class _Run:
-    """The state of one pytest process. Under xdist, the controller alone keeps the report."""
-
-    def __init__(self, config: pytest.Config) -> None:
-        self._config, self._target = config, target_of(config)
-        self._expected: dict[Path, dict[str, expectations.Expectation] | None] = {}
-        shared = getattr(config, "workerinput", None)
-        threads = shared and max((os.cpu_count() or 1) // shared["workercount"], 1)
-        self.worker = Worker(self._target.backend, str(self._target.device), threads)
-        self._report: Report | None = None
-        if shared is None:
-            self._start_report()
-
-    def _start_report(self) -> None:
-        config, target = self._config, self._target
-        if (given := config.getoption("expectations")) is not None:
-            self._read_expectations(given)  # a bad file stops the run before it starts
-        path = None if config.getoption("collectonly") else config.getoption("report_json")
-        self._report = Report(
-            path and path.absolute(),
-            backend=target.adapter.name,
-            executor=target.executor,
-            tier=config.getoption("tier"),
-            environment=target.environment,
-        )
-        try:
-            self._report.write(complete=False)
-        except OSError as error:
-            raise pytest.UsageError(f"--report-json: cannot write {path}: {error}") from None
-
-    def expectations_beside(self, cases: Path) -> dict[str, expectations.Expectation] | None:
-        given = self._config.getoption("expectations")
-        path = given or cases.parent / "expectations" / f"{self._target.adapter.name}.txt"
-        if path not in self._expected:
-            self._expected[path] = (
-                self._read_expectations(path) if given or path.is_file() else None
-            )
-        return self._expected[path]
-
-    def _read_expectations(self, path: Path) -> dict[str, expectations.Expectation]:
-        try:
-            facts = {**self._target.environment, "executor": self._target.executor}
-            return expectations.read(path, facts)
-        except expectations.ExpectationsError as error:
-            raise pytest.UsageError(str(error)) from None
-
-    def pytest_collection_finish(self, session: pytest.Session) -> None:
-        for path in {item.path for item in session.items if isinstance(item, CaseItem)}:
-            self.expectations_beside(path)
-
-    def pytest_report_header(self) -> str:
-        return str(self._target)
-
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        entry: Any = dict(report.user_properties).get(_PROPERTY)
-        if self._report and entry and report.when == "call":
-            self._report.add(entry)
-
-    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
-        self.worker.stop()
-        if self._report:
-            finished = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
-            self._report.write(complete=finished and not (session.shouldfail or session.shouldstop))
-
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if self._report and self._report.cases:
-            totals = ", ".join(f"{count} {name}" for name, count in self._report.totals().items())
-            target = self._target
-            terminalreporter.write_line(
-                f"Outcomes of {target.adapter.name} on {target.executor}: {totals}"
-            )
+def _printable(text: str) -> str:
+    """xdist cannot send a lone surrogate."""
+    return text.encode(errors="backslashreplace").decode()

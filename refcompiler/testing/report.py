@@ -1,16 +1,17 @@
 """The JSON report of a run. It is on disk, and valid, from the first moment to the last."""
 
 import json
-import os
 import platform
 import time
 from collections import Counter
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from refcompiler.testing.adapters import Adapter
+from refcompiler.testing.files import replace_file
 from refcompiler.testing.outcomes import Outcome
 
 SCHEMA = 1
@@ -28,11 +29,22 @@ def environment(adapter: Adapter, device: torch.device) -> dict[str, str]:
     }
 
 
+def totals(cases: Iterable[Mapping[str, Any]]) -> dict[str, int]:
+    counts = Counter(case["outcome"] for case in cases)
+    return {outcome.value: counts[outcome.value] for outcome in Outcome if counts[outcome.value]}
+
+
+def dump(path: Path, content: Mapping[str, Any]) -> None:
+    replace_file(path, (json.dumps(content, indent=1) + "\n").encode())
+
+
 class Report:
     def __init__(self, path: Path | None, **header: Any) -> None:
         self._path, self._header = path, {"schema": SCHEMA, **header}
         self._next_write = 0.0
         self.cases: dict[str, dict[str, Any]] = {}
+        self.unobserved: set[str] = set()
+        self.stale: list[str] = []
 
     def add(self, entry: dict[str, Any]) -> None:
         self.cases[entry["id"]] = entry
@@ -40,23 +52,19 @@ class Report:
             self.write(complete=False)
 
     def totals(self) -> dict[str, int]:
-        counts = Counter(entry["outcome"] for entry in self.cases.values())
-        return {
-            outcome.value: counts[outcome.value] for outcome in Outcome if counts[outcome.value]
-        }
+        return totals(self.cases.values())
 
     def write(self, complete: bool) -> None:
         if self._path is None:
             return
         started = time.monotonic()
-        cases = [self.cases[case_id] for case_id in sorted(self.cases)]
-        content = {**self._header, "complete": complete, "totals": self.totals(), "cases": cases}
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        partial = self._path.with_name(f".{self._path.name}.{os.getpid()}")
-        try:
-            partial.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
-            partial.replace(self._path)
-        finally:
-            partial.unlink(missing_ok=True)
+        content = {
+            "complete": complete,
+            "unobserved": sorted(self.unobserved),
+            "stale": self.stale,
+            "totals": self.totals(),
+            "cases": [self.cases[case_id] for case_id in sorted(self.cases)],
+        }
+        dump(self._path, {**self._header, **content})
         # Rewriting a long report takes no more than a fiftieth of the run.
         self._next_write = started + 50 * (time.monotonic() - started)

@@ -26,9 +26,10 @@ from refcompiler.testing.oracle import Oracle, record
 from refcompiler.testing.outcomes import FellBack, Outcome, Refused, Result, Wrong, causes
 
 
-def run_case(case: Case, adapter: Adapter, device: torch.device) -> Result:
+def run_case(case: Case, adapter: Adapter, device: torch.device, only_door: str = "") -> Result:
     """The worst result over the backend's front doors."""
-    doors = [door for door in adapter.doors if door == TORCH_COMPILE or not case.breaks_graph]
+    doors = [only_door] if only_door else adapter.doors
+    doors = [door for door in doors if door == TORCH_COMPILE or not case.breaks_graph]
     if reason := _unclaimed(case, adapter) or (not doors and "graph breaks"):
         return Result(Outcome.SKIPPED, f"{adapter.name} does not claim {reason}")
     for package in case.needs:
@@ -37,14 +38,18 @@ def run_case(case: Case, adapter: Adapter, device: torch.device) -> Result:
         except Exception as error:  # one built for another torch fails in many ways
             return Result(Outcome.SKIPPED, f"needs the package {package} ({first_line(error)})")
     oracle = oracle_for(case, adapter, device)
-    results = []
-    for door in doors:
-        result = attempt(functools.partial(_through, door, case, adapter, device, oracle))
-        label = f"[{door}] " if len(adapter.doors) > 1 and result.message else ""
-        link = f"\nModelled on {case.link}" if case.link and result.message else ""
-        results.append(Result(result.outcome, label + result.message + link))
-    worst = max(results, key=lambda result: result.outcome.severity)
-    return Result(worst.outcome, worst.message, *oracle.closest or ())
+    unobserved: set[str] = set()
+    results = {
+        door: attempt(functools.partial(_through, door, case, adapter, device, oracle, unobserved))
+        for door in doors
+    }
+    door, worst = max(results.items(), key=lambda pair: pair[1].outcome.severity)
+    label = f"[{door}] " if len(adapter.doors) > 1 and worst.message else ""
+    link = f"\nModelled on {case.link}" if case.link and worst.message else ""
+    error, bound = oracle.closest or (None, None)
+    return Result(
+        worst.outcome, label + worst.message + link, error, bound, sorted(unobserved), door
+    )
 
 
 def oracle_for(case: Case, adapter: Adapter, device: torch.device) -> Oracle:
@@ -112,7 +117,14 @@ def _unclaimed(case: Case, adapter: Adapter) -> str | None:
     return None
 
 
-def _through(door: str, case: Case, adapter: Adapter, device: torch.device, oracle: Oracle) -> None:
+def _through(
+    door: str,
+    case: Case,
+    adapter: Adapter,
+    device: torch.device,
+    oracle: Oracle,
+    unobserved: set[str],
+) -> None:
     module = case.build(device)
     weights = {name: tensor.clone() for name, tensor in module.state_dict().items()}
     args, kwargs = case.calls(device)[0]
@@ -124,11 +136,21 @@ def _through(door: str, case: Case, adapter: Adapter, device: torch.device, orac
     breaks.clear()
     _check_calls(case, compiled, oracle, device, adapter.reuses_outputs)
     placement = compiled.placement()
+    shown = {
+        "calls": placement.graphs,
+        "segments": placement.segments,
+        "fallbacks": placement.fallbacks,
+    }
+    unobserved.update(name for name, value in shown.items() if value is None)
     if adapter.reports_segments and None in (placement.segments, placement.fallbacks):
         raise Wrong(f"{adapter.name} claims to report segments and fallbacks, but gave {placement}")
     _check_placement(case, door, placement)
     # Where the backend's own account cannot show it, this does: eager ran the op at the break.
-    if breaks and placement.graphs and not (placement.segments or case.breaks_graph or case.may_fall_back):
+    if (
+        breaks
+        and placement.graphs
+        and not (placement.segments or case.breaks_graph or case.may_fall_back)
+    ):
         raise FellBack(f"Dynamo broke the graph: {next(iter(breaks)).splitlines()[0]}")
 
 

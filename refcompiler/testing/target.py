@@ -1,15 +1,19 @@
-"""The backend and the device that a pytest run tests, from its command line."""
+"""The backend and the device that a run tests, from its command line."""
 
 import dataclasses
 import functools
 import os
+import re
 import sys
+from collections.abc import Sequence
 
 import pytest
 import torch
 
-from refcompiler.errors import RefCompilerError
+from refcompiler.errors import OptionError, RefCompilerError
 from refcompiler.testing import adapters, report
+from refcompiler.testing.backend_options import parse_options
+from refcompiler.testing.isolation import Worker
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,6 +21,27 @@ class Target:
     backend: str  # as given
     adapter: adapters.Adapter
     device: torch.device
+    options: Sequence[str] = ()  # as given: key=value
+
+    @classmethod
+    def choose(
+        cls, backend: str, device: str | None, options: Sequence[str], worker: int = 0
+    ) -> "Target":
+        """Unless `device` names one GPU, the workers take the GPUs in turn."""
+        if os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())  # for module:attribute, as `python -m pytest` would
+        adapter = adapters.load(backend, parse_options(options))
+        return cls(backend, adapter, _device(device, adapter, worker), options)
+
+    @property
+    def arguments(self) -> list[str]:
+        """The command-line words that select it again."""
+        options = [word for pair in self.options for word in ("--backend-option", pair)]
+        return ["--backend", self.backend, *options, "--device", str(self.device)]
+
+    def worker(self, one_of: int = 1) -> Worker:
+        threads = max((os.cpu_count() or 1) // one_of, 1) if one_of > 1 else None
+        return Worker(self.backend, str(self.device), threads, self.options)
 
     @property
     def executor(self) -> str:
@@ -39,30 +64,28 @@ _KEY = pytest.StashKey[Target]()
 
 def target_of(config: pytest.Config) -> Target:
     if _KEY not in config.stash:
-        backend = config.getoption("backend")
-        if os.getcwd() not in sys.path:
-            sys.path.append(os.getcwd())  # for module:attribute, as `python -m pytest` would
+        given = map(config.getoption, ("backend", "device", "backend_option"))
+        worker = getattr(config, "workerinput", {}).get("workerid", "gw0")
         try:
-            adapter = adapters.load(backend)
+            config.stash[_KEY] = Target.choose(*given, worker=int(re.sub(r"\D", "", worker) or 0))
         except RefCompilerError as error:
             raise pytest.UsageError(str(error)) from None
-        config.stash[_KEY] = Target(backend, adapter, _device(config.getoption("device"), adapter))
     return config.stash[_KEY]
 
 
-def _device(name: str | None, adapter: adapters.Adapter) -> torch.device:
+def _device(name: str | None, adapter: adapters.Adapter, worker: int) -> torch.device:
+    gpus = torch.cuda.device_count()
     if name is None:
-        name = "cuda" if torch.cuda.is_available() and "cuda" in adapter.devices else "cpu"
+        preferred = ["cuda", "cpu"] if torch.cuda.is_available() else ["cpu"]
+        name = next((kind for kind in preferred if kind in adapter.devices), "cuda")
     try:
         device = torch.device(name)
     except RuntimeError:
-        raise pytest.UsageError(f"--device {name}: expected cpu, cuda or cuda:N") from None
+        raise OptionError(f"--device {name}: expected cpu, cuda or cuda:N") from None
     if device.type not in adapter.devices:
-        raise pytest.UsageError(
-            f"--device {name}: {adapter.name} runs on {', '.join(adapter.devices)}"
-        )
+        raise OptionError(f"--device {name}: {adapter.name} runs on {', '.join(adapter.devices)}")
     if device.type != "cuda":
         return torch.device(device.type)
-    if (device.index or 0) >= torch.cuda.device_count():
-        raise pytest.UsageError(f"--device {name}: PyTorch sees {torch.cuda.device_count()} GPUs")
-    return torch.device("cuda", device.index or 0)
+    if (device.index or 0) >= gpus:
+        raise OptionError(f"--device {name}: PyTorch sees {gpus} GPUs")
+    return torch.device("cuda", worker % gpus if device.index is None else device.index)

@@ -21,6 +21,7 @@ from refcompiler.errors import first_line
 from refcompiler.testing import adapters, runner
 from refcompiler.testing.backend_options import parse_options
 from refcompiler.testing.outcomes import Outcome, Result
+from refcompiler.testing.shrinking import scripts
 
 
 def serve(answers: TextIO, backend: str, device_name: str, *options: str) -> None:
@@ -63,6 +64,8 @@ def _listen(jobs: "queue.Queue[str]") -> None:
 
 
 def _run(job: dict[str, Any], adapter: adapters.Adapter, device: torch.device) -> Result:
+    if "script" in job:
+        return runner.run_case(scripts.case_in(Path(job["script"])), adapter, device, job["door"])
     holder = getattr(importlib.import_module(job["module"]), job["holder"])
     if not isinstance(holder, type):
         return runner.run_case(holder.get(job["name"], device), adapter, device)

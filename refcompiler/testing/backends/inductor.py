@@ -11,6 +11,7 @@ from torch._inductor.graph import GraphLowering
 
 from refcompiler.errors import OptionError
 from refcompiler.testing.adapters import DynamoBackend
+from refcompiler.testing.literals import literal
 
 # Products and convolutions go through `extern_kernels`, by design, and so do not match.
 _ATEN_CALL = re.compile(r"^ +(?:\w+ = )?(?:torch\.ops\.)?((?:aten|prims)\.[\w.]+)\(", re.MULTILINE)
@@ -31,6 +32,9 @@ class Inductor(DynamoBackend):
         self.backend_options, patches = options, dict(options)
         self._patches |= {**list_mode_options(patches.pop("mode", "default")), **patches}
         self.reuses_outputs = bool(self._patches.get("triton.cudagraphs"))
+
+    def script(self, door: str, options: Mapping[str, Any]) -> str:
+        return f"return torch.compile(model, options={literal(self._patches)})"
 
     def compile_graph(
         self, gm: torch.fx.GraphModule, example_inputs: Sequence[Any], fallbacks: dict[str, str]

@@ -30,7 +30,9 @@ _LEVELS = {
 
 
 def backend(
-    gm: torch.fx.GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None
+    gm: torch.fx.GraphModule,
+    example_inputs: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     return compile_with(functools.partial(_Session, **options or {}), gm, example_inputs)
 
@@ -59,6 +61,14 @@ class OnnxRuntime(DynamoBackend):
 
     def versions(self, device: torch.device) -> dict[str, str]:
         return {"version": onnxruntime.__version__, "onnxscript": onnxscript.__version__}
+
+    def script(self, door: str, options: Mapping[str, Any]) -> str:
+        opset = self.backend_options.get("opset_version")
+        return (
+            'import os\n\nos.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")\n'
+            "dynamic = dynamic_shapes(args)\n"
+            f"return torch.onnx.export(model, args, dynamic_shapes=dynamic, opset_version={opset})"
+        )
 
 
 class _Session:

@@ -13,6 +13,7 @@ from openvino.frontend.pytorch.torchdynamo import backend, execute
 
 from refcompiler.errors import OptionError, first_line
 from refcompiler.testing.adapters import Compiled, DynamoBackend, Request
+from refcompiler.testing.literals import literal
 
 _OPTIONS = ("aot_autograd", "cache_dir", "config", "device", "disabled_ops", "model_caching")
 _DEFAULTS = {
@@ -38,6 +39,14 @@ class OpenVino(DynamoBackend):
 
     def versions(self, device: torch.device) -> dict[str, str]:
         return {"version": openvino.__version__.partition("-")[0]}
+
+    def script(self, door: str, options: Mapping[str, Any]) -> str:
+        given = literal({**_DEFAULTS, **self.backend_options})
+        return (
+            'import os\n\nos.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")\n'
+            "import openvino.torch\n\n"
+            f'return torch.compile(model, backend="openvino", options={given})'
+        )
 
     def compile(self, request: Request) -> Compiled:
         execute.req_cache.clear()  # it keeps every graph that it has ever run

@@ -1,0 +1,69 @@
+"""Which cases a suite has, found without pytest."""
+
+import difflib
+import importlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
+
+from refcompiler.errors import OptionError
+from refcompiler.testing.cases import Cases
+from refcompiler.testing.contracts import Contract
+
+
+class Entry(NamedTuple):
+    id: str
+    tier: str
+    job: dict[str, str]  # how a worker finds it
+
+
+def entries_of(module: ModuleType, name: str) -> list[Entry] | None:
+    """The cases in one of a module's attributes; None if it is no holder of cases."""
+    holder = getattr(module, name, None)
+    if isinstance(holder, Cases):
+        cases = [(case.id, case.id, case.tier) for case in holder.by_id.values()]
+    elif isinstance(holder, type) and issubclass(holder, Contract):
+        tests = [m for m in vars(holder) if m.startswith("test_") and callable(getattr(holder, m))]
+        cases = [(f"{holder.area}/{m.removeprefix('test_')}", m, holder.tier) for m in tests]
+    else:
+        return None
+    return [
+        Entry(case_id, tier, {"module": module.__name__, "holder": name, "name": key})
+        for case_id, key, tier in cases
+    ]
+
+
+def entries_in(path: Path) -> Iterator[Entry]:
+    """Of every tier, in a file or in a folder's `test_*.py`."""
+    for file in sorted(path.glob("test_*.py")) if path.is_dir() else [path]:
+        module = _import(file.resolve())
+        for name in list(vars(module)):
+            yield from entries_of(module, name) or ()
+
+
+def find(name: str) -> Entry:
+    """By the id of one of the suite's own cases, or by `file.py::id`."""
+    file, _, case_id = name.rpartition("::")
+    if file and not Path(file).exists():
+        raise OptionError(f"there is no file {file}")
+    known = {entry.id: entry for entry in entries_in(Path(file) if file else suite_folder())}
+    if case_id not in known:
+        near = difflib.get_close_matches(case_id, known, n=1)
+        raise OptionError(f"no case has the id {case_id!r}" + (f"; try {near[0]}" if near else ""))
+    return known[case_id]
+
+
+def suite_folder() -> Path:
+    """Inside the package once installed, and beside it in a checkout."""
+    package = Path(__file__).parents[1]
+    return next(p for p in (package / "conformance", package.parent / "conformance") if p.is_dir())
+
+
+def _import(file: Path) -> ModuleType:
+    """Under the name that pytest gives it."""
+    root = next(folder for folder in file.parents if not (folder / "__init__.py").exists())
+    if str(root) not in sys.path:
+        sys.path.insert(0, str(root))
+    return importlib.import_module(".".join(file.relative_to(root).with_suffix("").parts))

@@ -1,0 +1,71 @@
+"""One HTML page that compares reports. It loads nothing, and shows their text only as text."""
+
+import base64
+import hashlib
+import json
+import string
+from collections import Counter
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+
+from refcompiler.testing import summary
+from refcompiler.testing.files import replace_file
+from refcompiler.testing.merging import Content, identity
+from refcompiler.testing.outcomes import Outcome
+
+
+def labels(reports: Sequence[Content]) -> list[str]:
+    """Each backend's name, with whatever tells it from another report of that name."""
+    facts = [identity(report) for report in reports]
+    names = []
+    for own in facts:
+        rivals = [other for other in facts if other["backend"] == own["backend"]]
+        keys = [key for key in own if any(other.get(key) != own[key] for other in rivals)]
+        detail = ", ".join(f"{key.removeprefix('backend_')} {own[key] or 'none'}" for key in keys)
+        names.append(f"{own['backend']} ({detail})" if detail else own["backend"])
+    return names
+
+
+def write(path: Path, reports: Sequence[Content]) -> None:
+    runs = [
+        {
+            "label": label,
+            "facts": _facts(report),
+            "notes": _notes(report),
+            "cases": [
+                [case["id"], case["outcome"], *map(case.get, ("message", "error", "bound"))]
+                for case in report["cases"]
+            ],
+        }
+        for label, report in zip(labels(reports), reports, strict=True)
+    ]
+    runs.sort(key=lambda run: -Counter(case[1] for case in run["cases"])[Outcome.PASSED.value])
+    data = json.dumps({"outcomes": list(Outcome), "runs": runs}, separators=(",", ":"))
+    html, style, script = (
+        (resources.files(__name__) / f"page.{kind}").read_text("utf-8")
+        for kind in ("html", "css", "js")
+    )
+    page = string.Template(html).substitute(
+        # With no "<" in it, nothing in the data can end its element.
+        data=data.replace("<", "\\u003c"),
+        style=style,
+        script=script,
+        policy=f"default-src 'none'; style-src {_hash(style)}; script-src {_hash(script)}",
+    )
+    replace_file(path, page.encode())
+
+
+def _facts(report: Content) -> str:
+    environment = [f"{name} {value}" for name, value in report["environment"].items()]
+    run = [f"executor {report['executor']}", f"{report['tier']} tier"]
+    return ", ".join([*run, *environment, *report["backend_options"]])
+
+
+def _notes(report: Content) -> str:
+    cut_short = "" if report["complete"] else "The run is incomplete. "
+    return cut_short + summary.blind_spots(report["unobserved"])
+
+
+def _hash(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"

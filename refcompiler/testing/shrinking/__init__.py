@@ -1,0 +1,1 @@
+"""Cuts a failing case, or a random graph, down to a script that shows the fault."""

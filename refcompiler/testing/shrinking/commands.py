@@ -1,0 +1,153 @@
+"""`refcompiler shrink` and `refcompiler fuzz`."""
+
+import contextlib
+import importlib
+import itertools
+import threading
+import time
+import warnings
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from refcompiler.errors import RefCompilerError, first_line
+from refcompiler.testing import catalog
+from refcompiler.testing.cases import Cases
+from refcompiler.testing.isolation import Worker
+from refcompiler.testing.outcomes import Outcome, Result
+from refcompiler.testing.shrinking import random_graphs, scripts, search
+from refcompiler.testing.shrinking.capture import programs_of
+from refcompiler.testing.shrinking.program import Program
+from refcompiler.testing.target import Target
+
+_FUZZED_DTYPES = [
+    *[torch.float32] * 3,
+    *[torch.float16] * 2,
+    torch.bfloat16,
+    torch.int32,
+    torch.int64,
+]
+
+
+class CannotShrink(RefCompilerError):
+    """The case does not fail, or its failure does not lie in a graph."""
+
+
+def shrink_case(name: str, target: Target, path: Path, timeout: float, seconds: float) -> None:
+    entry, deadline = catalog.find(name), time.monotonic() + seconds
+    holder = getattr(importlib.import_module(entry.job["module"]), entry.job["holder"])
+    if not isinstance(holder, Cases):
+        raise CannotShrink(f"{entry.id} is a test of several steps, with no one graph to shrink")
+    with contextlib.closing(target.worker()) as worker:
+        failure = worker.run(entry.job, timeout)[0]
+        print(f"{entry.id}: {failure.outcome.value} {_headline(failure)}")
+        if not (failure.outcome.is_fault or failure.outcome is Outcome.UNSUPPORTED):
+            raise CannotShrink(
+                f"there is nothing to shrink: the outcome is {failure.outcome.value}"
+            )
+        case = holder.get(entry.id, target.device)
+        try:
+            programs = programs_of(case, target.device)
+        except Exception as error:
+            raise CannotShrink(f"Dynamo cannot capture the case: {first_line(error)}") from error
+        # A crash or a hang does not say through which door it came.
+        doors = [failure.door] if failure.door else target.adapter.doors
+        for door, program in itertools.product(doors, filter(search.is_sound, programs)):
+            setting = scripts.Setting(target, door, case.options, f"the case {entry.id}")
+            trials = search.Trials(worker, setting, timeout)
+            if search.is_same_fault(result := trials.run(program), failure):
+                print(_finish(program, result, trials, path, deadline, quiet=False))
+                return
+    raise CannotShrink(
+        "no graph of the case fails by itself. The fault may lie in segment counts, in a promised "
+        "dtype, in random draws, in a subgraph or between graphs"
+    )
+
+
+def fuzz(
+    target: Target, seeds: range, folder: Path, jobs: int, timeout: float, seconds: float
+) -> int:
+    """Returns how many graphs met a fault."""
+    warnings.simplefilter("ignore")  # of PyTorch's, about the odd ops that get drawn
+    dtypes = [d for d in _FUZZED_DTYPES if d in (target.adapter.dtypes or _FUZZED_DTYPES)]
+    if not dtypes:
+        raise CannotShrink(
+            f"{target.adapter.name} claims none of the dtypes that graphs are made of"
+        )
+    pending, lock, deadline = iter(seeds), threading.Lock(), time.monotonic() + seconds
+    outcomes: list[Outcome] = []
+    workers = [target.worker(one_of=jobs) for _ in range(jobs)]
+    stopping = threading.Event()
+
+    def serve(worker: Worker) -> None:
+        while time.monotonic() < deadline and not stopping.is_set():
+            with lock:
+                seed = next(pending, None)
+            if seed is None:
+                return
+            door = target.adapter.doors[seed % len(target.adapter.doors)]
+            setting = scripts.Setting(target, door, {}, f"the random graph of seed {seed}")
+            trials = search.Trials(worker, setting, timeout)
+            program = random_graphs.generate(seed, target.device, dtypes)
+            result = trials.run(program)
+            outcomes.append(result.outcome)
+            if result.outcome.is_fault and not stopping.is_set():
+                path = folder / f"seed_{seed}.py"
+                bar.write(f"seed {seed}: {_finish(program, result, trials, path, deadline)}")
+            bar.update()
+
+    with (
+        tqdm(total=len(seeds), unit="graph", disable=None) as bar,
+        ThreadPoolExecutor(jobs) as pool,
+    ):
+        try:
+            list(pool.map(serve, workers))
+        finally:
+            stopping.set()
+            for worker in workers:
+                worker.close()
+    counts = Counter(sorted(outcomes, key=lambda outcome: outcome.severity))
+    print(f"{len(outcomes)} graphs: {', '.join(f'{n} {o.value}' for o, n in counts.items())}")
+    return sum(outcome.is_fault for outcome in outcomes)
+
+
+def _finish(
+    program: Program,
+    result: Result,
+    trials: search.Trials,
+    path: Path,
+    deadline: float,
+    quiet: bool = True,
+) -> str:
+    """Shrink, write the script and try it. Returns what to tell the user."""
+
+    def keep(smaller: Program, found: Result) -> None:  # so that Ctrl-C loses nothing
+        scripts.write(path, smaller, trials.setting, found)
+        if not quiet:
+            print(f"  {_size(smaller)}", flush=True)
+
+    keep(program, result)
+    smallest, result = search.shrink(program, result, trials, deadline, keep)
+    notes = [f"{result.outcome.value} {_headline(result)}", f"Wrote {path}: {_size(smallest)}."]
+    if time.monotonic() > deadline:
+        notes.append("Time ran out, so a smaller one may exist.")
+    if not trials.fails_alone(path):
+        notes.append("The script passes by itself: only the suite's own check sees the fault.")
+    return "\n".join(notes)
+
+
+def _size(program: Program) -> str:
+    tensors = filter(torch.is_tensor, (*program.calls[0].values(), *program.weights.values()))
+    counts = {
+        "op": len(program.steps),
+        "call": len(program.calls),
+        "element": sum(tensor.numel() for tensor in tensors),
+    }
+    return ", ".join(f"{count} {noun}{'s' * (count != 1)}" for noun, count in counts.items())
+
+
+def _headline(result: Result) -> str:
+    return result.message.partition("\n")[0]

@@ -1,0 +1,119 @@
+"""Looks for the smallest program that still fails in the same way."""
+
+import contextlib
+import math
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch.utils import _pytree as pytree
+
+from refcompiler.testing.isolation import Worker
+from refcompiler.testing.outcomes import Outcome, Result
+from refcompiler.testing.shrinking import scripts
+from refcompiler.testing.shrinking.program import Program
+
+_CLEAR_EXCESS = 3  # error over bound
+
+
+class Trials:
+    """Runs programs on a backend, in a worker, so that crashes and hangs shrink too."""
+
+    def __init__(self, worker: Worker, setting: scripts.Setting, timeout: float) -> None:
+        self._worker, self.setting, self._timeout = worker, setting, timeout
+
+    def run(self, program: Program) -> Result:
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder) / "trial.py"
+            scripts.write(path, program, self.setting)
+            job = {"script": str(path), "door": self.setting.door}
+            return self._worker.run(job, self._timeout)[0]
+
+    def fails_alone(self, script: Path) -> bool:
+        """Whether a written script shows the fault by itself."""
+        command = [sys.executable, "-c", _RUN_AS_MAIN, str(script)]
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            run = subprocess.run(command, capture_output=True, timeout=self._timeout + 60)
+            return run.returncode != 0
+        return True
+
+
+# Unlike `python script.py`, this finds a backend that lies in the working folder.
+_RUN_AS_MAIN = "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')"
+
+
+def is_same_fault(result: Result, original: Result) -> bool:
+    if result.outcome is not original.outcome:
+        return False
+    if result.outcome is Outcome.ERROR:
+        return _error_type(result) == _error_type(original)
+    # Or it would end at the very edge of the bound, where the fault is hardest to see.
+    return _excess(result) >= min(_excess(original), _CLEAR_EXCESS)
+
+
+def _error_type(result: Result) -> str:
+    return result.message.partition("\n")[0].removeprefix(f"[{result.door}] ").partition(":")[0]
+
+
+def _excess(result: Result) -> float:
+    ratio = result.error / result.bound if result.error and result.bound else 0
+    return ratio if ratio > 1 else math.inf  # then something other than a bound was broken
+
+
+def shrink(
+    program: Program,
+    result: Result,
+    trials: Trials,
+    deadline: float,
+    progress: Callable[[Program, Result], object],
+) -> tuple[Program, Result]:
+    """Ends when no step, call, output or half of a dimension can go, or at the deadline."""
+    original = result
+    ways: Sequence[Callable[[Program], Iterator[Program]]] = (
+        Program.with_fewer_calls,
+        _with_fewer_steps,
+        Program.with_one_output,
+        Program.with_smaller_tensors,
+    )
+    position = failures = 0
+    while failures < len(ways):
+        for candidate in ways[position](program):
+            if time.monotonic() > deadline:
+                return program, result
+            if is_sound(candidate) and is_same_fault(found := trials.run(candidate), original):
+                program, result, failures = candidate, found, 0
+                progress(program, result)
+                break
+        else:
+            position, failures = (position + 1) % len(ways), failures + 1
+    return program, result
+
+
+def _with_fewer_steps(program: Program) -> Iterator[Program]:
+    """Delta debugging: ever finer chunks, each alone and each left out."""
+    steps, values, seen = program.steps, program.evaluate(), set()
+    size = len(steps)
+    while size > 1:
+        size = (size + 1) // 2
+        chunks = [tuple(steps[start : start + size]) for start in range(0, len(steps), size)]
+        rests = [tuple(step for step in steps if step not in chunk) for chunk in reversed(chunks)]
+        for kept in chunks + rests:
+            if kept not in seen:
+                seen.add(kept)
+                yield program.keeping(kept, values)
+
+
+def is_sound(program: Program) -> bool:
+    """Whether a script can pass its arguments, and eager runs it, with one result every time."""
+    if not all(isinstance(x, torch.Tensor | int | float) for x in program.calls[0].values()):
+        return False
+    try:
+        runs = [[[v[name] for name in program.outputs] for v in program.evaluate()] for _ in "12"]
+        torch.testing.assert_close(*map(pytree.tree_leaves, runs), equal_nan=True)
+    except Exception:
+        return False
+    return True
