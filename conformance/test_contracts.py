@@ -140,6 +140,69 @@ class RestlessWeights(Contract):
         self.assertTrue(torch.equal(compiled(self.x), before))
 
 
+class Calls(Contract):
+    """One compiled function, called in ways that a cache or a reused buffer gets wrong."""
+
+    area = "calls"
+
+    def setUp(self):
+        self.x = torch.randn(4, 8, device=self.device)
+        self.model = nn.Sequential(nn.Linear(8, 8), nn.Tanh()).to(self.device).eval()
+
+    def test_earlier_outputs_survive(self):
+        compiled = self.compile(self.model, self.x)
+        outputs = [(y := compiled(self.x + step), y.clone()) for step in range(12)]
+        for step, (output, as_it_was) in enumerate(outputs, start=1):
+            self.assertTrue(torch.equal(output, as_it_was), f"output {step} was overwritten")
+
+    def test_one_tensor_with_new_values(self):
+        compiled = self.compile(self.model, self.x)
+        for _ in range(4):
+            self.assert_agrees(compiled, self.model, self.x.normal_())
+
+    def test_one_element_changed(self):
+        compiled = self.compile(self.model, self.x)
+        for place in ((0, 0), (2, 3), (3, 7)):
+            self.x[place] += 1
+            self.assert_agrees(compiled, self.model, self.x.clone())
+
+    def test_many_calls(self):
+        compiled = self.compile(self.model, self.x)
+        for _ in range(130):
+            self.assert_agrees(compiled, self.model, torch.randn_like(self.x))
+
+    def test_one_tensor_as_two_arguments(self):
+        model = WritesThenReads()
+        compiled = self.compile(model, self.x, self.x.clone())
+        self.assert_agrees(compiled, model, self.x, self.x.clone())
+        self.assert_agrees(compiled, model, self.x, self.x)
+
+    def test_overlapping_arguments(self):
+        model, args = WritesThenReads(), (self.x[:3], self.x[1:])
+        self.assert_agrees(self.compile(model, *args), model, *args)
+
+    def test_each_call_draws_anew(self):
+        x = torch.ones(100, 100, device=self.device)
+        compiled = self.compile(Draws(), x)
+        first, second = ([y.clone() for y in compiled(x)] for _ in range(2))
+        self.assertFalse(any(map(torch.equal, first, second)), "two calls drew the same numbers")
+        for draws, mean, deviation in zip(first, (0.5, 0, 1), (12**-0.5, 1, 0.5), strict=True):
+            # Six standard errors, for 10,000 draws.
+            self.assertAlmostEqual(draws.mean().item(), mean, delta=deviation * 0.06)
+            self.assertAlmostEqual(draws.std().item(), deviation, delta=deviation * 0.06)
+
+
+class WritesThenReads(nn.Module):
+    def forward(self, x, y):
+        x.mul_(2)
+        return y + 1
+
+
+class Draws(nn.Module):
+    def forward(self, x):
+        return torch.rand_like(x), torch.randn_like(x), nn.functional.dropout(x, 0.2)
+
+
 class Convolutional(nn.Module):
     def __init__(self):
         super().__init__()

@@ -99,6 +99,27 @@ for size in (1e4, 1e10, 1e38):
 cases.add("huge/hypot", torch.hypot, *[Random(64, within=(1e30, 1e38))] * 2)
 cases.add("huge/variance-about-a-large-mean", torch.var, Random(256, within=(1e4, 1e4 + 1)))
 cases.add("huge/logsumexp", lambda x: x.logsumexp(1), Random(4, 16, within=(-1e4, 1e4)))
+cases.add(
+    "huge/softmax", lambda x: (x.softmax(1), x.log_softmax(1)), Random(4, 16, within=(-1e3, 1e3))
+)
+cases.add("huge/tanh", each("tanh gelu silu mish"), Random(64, within=(-200, 200)))
+cases.add(
+    "huge/attention", F.scaled_dot_product_attention, *[Random(1, 2, 4, 8, within=(9, 10))] * 3
+)
+cases.add(
+    "huge/layer_norm-about-a-large-mean",
+    lambda x: F.layer_norm(x, [64]),
+    Random(4, 64, within=(1e3, 1e3 + 1)),
+)
+cases.add(
+    "huge/int32",
+    lambda x: (x + 1, x * 3, x // 3, x % 1000, x == x - 1, x.abs(), x.amax()),
+    Random(64, dtype=torch.int32, within=(-(2**29), 2**29)),
+)
+cases.add("huge/floor", each("floor ceil round trunc"), Random(64, within=(-1e12, 1e12)))
+cases.add("signed-zero", lambda x: (1 / -x, 1 / x.abs(), 1 / (x * 2)), torch.tensor([0.0, -0.0, 1]))
+cases.add("subnormal/multiply", lambda x: x * 1e30, Random(64, within=(-1e-39, 1e-39)))
+cases.add("subnormal/float16", lambda x: x * 0.5, Random(64, dtype=torch.float16, within=(0, 1e-4)))
 cases.add("subnormal/remainder", torch.fmod, *[Random(64, within=(-1e-39, 1e-39))] * 2)
 
 # Rounding turns an error in the last bit into an error of 1.

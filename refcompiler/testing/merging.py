@@ -90,7 +90,7 @@ def merge_alike(reports: Iterable[Content]) -> list[Content]:
 
 
 def merge(reports: Sequence[Content]) -> Content:
-    """A case that ran twice keeps its worse outcome. A missing shard makes the result incomplete."""
+    """A case that ran twice keeps its worse outcome. Without every shard it is incomplete."""
     first = identity(reports[0])
     for other in map(identity, reports):
         for name in sorted(first.keys() | other.keys()):

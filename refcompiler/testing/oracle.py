@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from refcompiler.testing.outcomes import Wrong
-from refcompiler.testing.references import Float64, Precision, Survey, widen
+from refcompiler.testing.references import Float64, Precision, Survey, widen_call
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -124,7 +124,7 @@ class Oracle:
     def _run(self, mode: Any, widened: bool) -> list[Record]:
         module, calls = self._build(), self._calls()
         if widened:
-            module, calls = module.double(), pytree.tree_map(widen, list(calls))
+            module, calls = module.double(), list(map(widen_call, calls))
 
         def under_mode(*args: Any, **kwargs: Any) -> Any:
             with mode, _default_dtype(torch.float64 if widened else torch.get_default_dtype()):

@@ -124,3 +124,19 @@ def widen(value: Any) -> Any:
     if isinstance(value, torch.dtype) and value.is_floating_point:
         return torch.float64
     return value.double() if _is_float(value) else value
+
+
+def widen_call(call: Any) -> Any:
+    """Like `widen`, but the tensors keep their strides and still share what memory they did."""
+    memories: dict[tuple[int, torch.dtype], torch.Tensor] = {}
+
+    def leaf(x: Any) -> Any:
+        if not (_is_float(x) and x.numel()):
+            return widen(x)
+        key = x.untyped_storage().data_ptr(), x.dtype
+        if key not in memories:
+            length = x.untyped_storage().nbytes() // x.itemsize
+            memories[key] = x.as_strided([length], [1], 0).double()
+        return memories[key].as_strided(x.shape, x.stride(), x.storage_offset())
+
+    return pytree.tree_map(leaf, call)

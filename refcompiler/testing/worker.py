@@ -40,7 +40,7 @@ def serve(answers: TextIO, backend: str, device_name: str, *options: str) -> Non
     while True:
         job = json.loads(jobs.get())
         try:
-            result = _run(job, adapter, device)
+            result = run_job(job, adapter, device)
         except unittest.SkipTest as skip:
             result = Result(Outcome.SKIPPED, str(skip))
         except Exception:
@@ -63,7 +63,7 @@ def _listen(jobs: "queue.Queue[str]") -> None:
     os._exit(0)  # pytest has gone, even if a case is stuck
 
 
-def _run(job: dict[str, Any], adapter: adapters.Adapter, device: torch.device) -> Result:
+def run_job(job: dict[str, Any], adapter: adapters.Adapter, device: torch.device) -> Result:
     if "script" in job:
         return runner.run_case(scripts.case_in(Path(job["script"])), adapter, device, job["door"])
     holder = getattr(importlib.import_module(job["module"]), job["holder"])

@@ -36,7 +36,8 @@ INTEGER = """
 """
 ARITHMETIC = """
     {x} + {y} | {x} - {y} | {x} * {y} | torch.add({x}, {y}, alpha={n}) | {x} * {n} + 1 | {n} - {x}
-    {x}.sum({d}, True) | {x}.sum(({d}, {e})) | {x}.cumsum({d}) | {x}.square() | {x}.clone().sub_({y})
+    {x}.sum({d}, True) | {x}.sum(({d}, {e})) | {x}.cumsum({d}) | {x}.square()
+    {x}.clone().sub_({y})
 """
 FLOAT = """
     {x} / ({y}.abs() + 1) | {x}.tanh() | {x}.sigmoid() | F.gelu({x}) | F.silu({x}) | F.softplus({x})

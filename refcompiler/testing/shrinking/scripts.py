@@ -192,9 +192,10 @@ def _compile_source(setting: Setting) -> str:
     try:
         source = target.adapter.script(setting.door, setting.options)
     except NotImplementedError:
+        given = literal(target.adapter.backend_options)
         return (
             "from refcompiler.testing import adapters  # this adapter has no `script`\n\n"
-            f"adapter = adapters.load({target.backend!r}, {literal(target.adapter.backend_options)})\n"
+            f"adapter = adapters.load({target.backend!r}, {given})\n"
             f"request = adapters.Request({setting.door!r}, model, args, {{}}, options=OPTIONS)\n"
             "return adapter.compile(request).run"
         )

@@ -1,0 +1,45 @@
+"""Long axes, where a kernel splits its work, has a tail, or sums in too short a type."""
+
+import torch
+import torch.nn.functional as F
+
+from refcompiler.testing.cases import Cases, Random
+
+cases = Cases("sizes")
+LONG = 70_001  # odd, and beyond 16 bits
+
+ON_A_LONG_AXIS = {
+    "pointwise": lambda x: (x * 2 + 1).relu() - x.tanh(),
+    "reductions": lambda x: (x.sum(1), x.mean(1), x.var(1), x.amax(1), x.amin(1)),
+    "argmax": lambda x: (x + torch.arange(LONG, device=x.device) // (LONG - 9) * 99).argmax(1),
+    "softmax": lambda x: x.softmax(1),
+    "transpose": lambda x: x.T.flip(0).reshape(-1),
+}
+for name, function in ON_A_LONG_AXIS.items():
+    cases.add(name, function, Random(3, LONG))
+cases.add(
+    "embedding",
+    F.embedding,
+    Random(9, dtype=torch.int64, within=(LONG - 99, LONG)),
+    Random(LONG, 2),
+)
+cases.add("matmul", torch.matmul, Random(131, 1031), Random(1031, 67))
+cases.add("convolution", F.conv2d, Random(33, 3, 35, 37), Random(17, 3, 7, 7))
+cases.add("counts", lambda x: (x.sum(), x.cumsum(0)[-1]), Random(2 * LONG, dtype=torch.bool))
+cases.add("int32-sum", torch.sum, Random(1031, dtype=torch.int32, within=(2**29, 2**31 - 1)))
+
+# With terms of one sign, a running sum in the short type soon stops growing.
+ACCUMULATING = {
+    "sums": lambda x: (x.sum(1), x.T.sum(0), x.mean(1), x.var(1), x.norm(dim=1)),
+    "cumsum": lambda x: x.cumsum(1),
+    "softmax": lambda x: (x.softmax(1), x.log_softmax(1)),
+    "layer_norm": lambda x: F.layer_norm(x, x.shape[1:]),
+    "pool": lambda x: F.adaptive_avg_pool2d(x.view(4, 64, 64), 1),
+    "products": lambda x: (x @ x.T, F.linear(x, x), torch.bmm(x[:, None], x[..., None])),
+    "convolution": lambda x: F.conv2d(x.view(4, 256, 4, 4), x.view(4, 256, 4, 4)),
+}
+for name, function in ACCUMULATING.items():
+    for dtype in (torch.float16, torch.bfloat16):
+        cases.add(
+            f"accumulate/{name}/{dtype}", function, Random(4, 4096, dtype=dtype, within=(0, 1))
+        )
