@@ -28,9 +28,27 @@ ON_AN_IMAGE = {
     "short-norm-then-softmax": lambda x: F.layer_norm(x.mT, x.shape[2:3]).softmax(1),
     "centred-then-gated": lambda x: (y := x - x.mean((2, 3), True)) * y.sum(1, True).tanh(),
     "flip-of-a-mean": lambda x: x.mean((1, 2, 3), True).flip(1),
+    "every-other-mean": lambda x: (x.mean(1, True)[..., ::2], x.sum(3, True)[:, 1::3]),
+    "mirrored-sum": lambda x: x.sum(1, True).flip(3),
 }
 for name, function in ON_AN_IMAGE.items():
     cases.add(name, function, Random(2, 9, 3, 8), segments=1)
+
+
+class SumsOfOneTerm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.linear = nn.Conv2d(1, 8, 1, padding=1), nn.Linear(1, 4, bias=False)
+
+    def forward(self, x):
+        x = x.amax(2, True)
+        y = (x.abs() + 1).log()
+        return self.conv(x), y.softmax(2), self.linear(4 - F.softplus(y))
+
+
+for dtype in (torch.float32, torch.bfloat16):
+    model, x = Net(SumsOfOneTerm, dtype), Random(1, 3, 1, dtype=dtype)
+    cases.add(f"sums-of-one-term/{dtype}", model, x, segments=1)
 
 
 class Between(nn.Module):

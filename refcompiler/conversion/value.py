@@ -129,6 +129,14 @@ class Value:
         """Element `i` is `self[start + i * stride]`."""
         # A reversal of one element would be moved above the reduction that made it.
         stride = [1 if _same(size, 1) else step for size, step in zip(shape, stride, strict=True)]
+        # So would a slice with a step, and there it reads and writes out of bounds.
+        if self.net.kinds & {"reduce", "matrix_multiply"}:
+            for dim, step in enumerate(stride):
+                if not (isinstance(step, int) and abs(step) < 2):
+                    picked = self.take(self.net.iota(shape[dim]) * step + start[dim], dim)
+                    start, stride = list(start), list(stride)
+                    start[dim], stride[dim] = 0, 1
+                    return picked.slice(start, shape, stride)
         parts = (start, shape, stride)
         known = [[size if isinstance(size, int) else 1 for size in part] for part in parts]
         layer = self.net.add("slice", self, *known)

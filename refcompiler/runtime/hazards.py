@@ -22,6 +22,12 @@ def find(kind: str, layer: Any, makers: Mapping[str, str]) -> str | None:
         and any(makers.get(x.name) == "CONVOLUTION" for x in sources)
     ):
         return "joining convolved images along their height or width"
+    if kind == "SLICE" and makers.get(sources[0].name) == "REDUCE":
+        is_fixed = len(sources) < 4 or sources[3] is None
+        if not is_fixed or any(abs(step) > 1 for step in layer.stride):
+            return "a slice with a step, of a reduction"
+    if kind == "MATRIX_MULTIPLY" and layer.op0.name == "NONE" and sources[0].shape[-1] == 1:
+        return "a product that sums one term"
     shape = tuple(layer.get_output(0).shape)
     if kind in ("SOFTMAX", "NORMALIZATION"):
         sizes = [size for dim, size in enumerate(shape) if layer.axes >> dim & 1]

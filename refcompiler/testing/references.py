@@ -11,9 +11,10 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _PRODUCT = re.compile(
-    r"^(add|badd|addb)?b?mm$|^(add)?mv$|^v?dot$|convolution|attention|rnn|lstm|gru|transformer|^_?(tri)?linear"
+    r"^(add|badd|addb)?b?mm$|^(add)?mv$|^v?dot$|convolution|attention|rnn|lstm|gru|transformer"
+    r"|^_?(tri)?linear|cdist|euclidean_dist"
 )
-_SUM = re.compile(r"^(nan|cum)?sum$|^mean$|^trace$|avg_pool")
+_SUM = re.compile(r"^(nan|cum)?sum$|^mean$|^(var|std)(_mean)?$|^trace$|avg_pool")
 
 FLOAT32_ROUNDOFF = 2.0**-24
 
@@ -68,9 +69,19 @@ class Float64(TorchDispatchMode):
         name = _name(func)
         is_product = bool(_PRODUCT.search(name))
         sums = is_product or bool(_SUM.search(name))
-        if self.noise and (sums or self.noise.every_op) and _only_computes(func):
-            args = self._disturb(args, name, is_product, sums)
-        return pytree.tree_map(widen, func(*args, **kwargs))
+        if not (self.noise and (sums or self.noise.every_op) and _only_computes(func)):
+            return pytree.tree_map(widen, func(*args, **kwargs))
+        result = func(*self._disturb(args, name, is_product, sums), **kwargs)
+        if is_product and self.noise.half_accumulation and _is_float(result):
+            # Among terms of one sign the operands' noise averages out, but not the running sum's.
+            result = self._jitter(
+                result, _half_sum_noise(_terms(list(filter(_is_float, args)), name))
+            )
+        return pytree.tree_map(widen, result)
+
+    def _jitter(self, x: torch.Tensor, size: float) -> torch.Tensor:
+        factors = torch.empty(x.shape, dtype=torch.float64)
+        return x * factors.uniform_(1 - size, 1 + size, generator=self.generator).to(x.device)
 
     def _disturb(self, args: Sequence[Any], name: str, is_product: bool, sums: bool) -> Any:
         noise = self.noise
@@ -85,7 +96,7 @@ class Float64(TorchDispatchMode):
             min(noise.roundoff, FLOAT32_ROUNDOFF) * math.sqrt(terms),
         )
         if is_product and noise.half_accumulation:
-            size = max(size, 2.0**-12 * math.sqrt(max(terms / 32, 1)))
+            size = max(size, _half_sum_noise(terms))
 
         def disturb(x: Any) -> Any:
             if not _is_float(x):
@@ -93,10 +104,13 @@ class Float64(TorchDispatchMode):
             if is_product and noise.tf32:  # some kernels round and some truncate, which is worse
                 kept = (x.contiguous().view(torch.int64) & -(1 << 42)).view(torch.float64)
                 x = torch.where(x.isfinite(), kept, x)
-            factors = torch.empty(x.shape, dtype=torch.float64)
-            return x * factors.uniform_(1 - size, 1 + size, generator=self.generator).to(x.device)
+            return self._jitter(x, size)
 
         return [disturb(x) for x in args]
+
+
+def _half_sum_noise(terms: int) -> float:
+    return 2.0**-12 * math.sqrt(max(terms / 32, 1))
 
 
 def _only_computes(op: Any) -> bool:

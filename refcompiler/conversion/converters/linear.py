@@ -12,6 +12,8 @@ def multiply(net: Network, left: Value, right: Value, transpose_right: bool = Fa
     """A batched product of matrices; float32 if `use_fp32_acc` widened it."""
     rank = max(left.rank, right.rank)
     left, right = left.with_rank(rank), right.with_rank(rank)
+    if left.dims[-1] == 1:  # TensorRT-RTX would sum over one term, in a kernel that it gets wrong
+        return left * (right.permute([*range(rank - 2), -1, -2]) if transpose_right else right)
     if left.constant is None and right.constant is None and ("normalized", left) not in net.memo:
         # A product with a vector becomes an implicit broadcast, which is wrong for `x @ x[0]`.
         left, right = (x.apart() if 1 in x.dims[-2:] else x for x in (left, right))

@@ -32,7 +32,7 @@ class TorchTensorRT(Adapter):
     options = (
         *("optimization_level", "max_aux_streams", "workspace_size", "hardware_compatible"),
         *("require_full_compilation", "enable_experimental_decompositions"),
-        *("truncate_double", "use_fp32_acc"),
+        "truncate_double",  # and not use_fp32_acc, which here leaves convolutions out
     )
     tf32 = half_accumulation = True
 

@@ -92,9 +92,12 @@ def fuzz(
             setting = scripts.Setting(target, door, {}, f"the random graph of seed {seed}")
             trials = search.Trials(worker, setting, timeout)
             program = random_graphs.generate(seed, target.device, dtypes)
-            result = trials.run(program)
+            # Graphs are drawn on the CPU, and eager may lack one of their kernels on the device.
+            result = trials.run(program) if search.is_sound(program) else Result(Outcome.SKIPPED)
+            if stopping.is_set():  # its worker was killed
+                return
             outcomes.append(result.outcome)
-            if result.outcome.is_fault and not stopping.is_set():
+            if result.outcome.is_fault:
                 path = folder / f"seed_{seed}.py"
                 bar.write(f"seed {seed}: {_finish(program, result, trials, path, deadline)}")
             bar.update()
@@ -109,9 +112,13 @@ def fuzz(
             stopping.set()
             for worker in workers:
                 worker.close()
-    counts = Counter(sorted(outcomes, key=lambda outcome: outcome.severity))
-    print(f"{len(outcomes)} graphs: {', '.join(f'{n} {o.value}' for o, n in counts.items())}")
+            bar.write(_tally(outcomes))
     return sum(outcome.is_fault for outcome in outcomes)
+
+
+def _tally(outcomes: list[Outcome]) -> str:
+    counts = Counter(sorted(outcomes, key=lambda outcome: outcome.severity))
+    return f"{len(outcomes)} graphs: {', '.join(f'{n} {o.value}' for o, n in counts.items())}"
 
 
 def _finish(

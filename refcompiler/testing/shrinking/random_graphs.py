@@ -22,7 +22,6 @@ MOVES = """
     F.pad({x}, (1, {n})) | F.pad({x}, (0, 1, {n}, 0)) | F.pad({x}, (1, 1, 1, 1), 'reflect')
     {x}.chunk(2, {d})[-1] | {x}.tril({n} - 2) | -{x} | {x}.abs() | {x}.relu() | {x}.clamp(-1, {n})
     torch.maximum({x}, {y}) | torch.minimum({x}, {y}) | {x}.amax({d}, True) | {x}.amin({d})
-    F.max_pool2d({x}, 2, ceil_mode=True) | F.interpolate({x}, scale_factor=2.0)
     {x}.sort({d}).values | {x}.repeat_interleave(2, {d})
 """
 JUMPS = """
@@ -46,6 +45,7 @@ FLOAT = """
     {x} - {x}.mean({d}, True) | {x}.var({d}, keepdim=True) | F.avg_pool2d({x}, 3, 2, 1)
     F.layer_norm({x}, {x}.shape[-1:], eps=0.1) | F.group_norm({x}, 1, eps=0.1) | {x} @ {y}.mT
     F.interpolate({x}, scale_factor=2.0, mode='bilinear') | {x}.float()
+    F.max_pool2d({x}, 2, ceil_mode=True) | F.interpolate({x}, scale_factor=2.0)
     F.scaled_dot_product_attention({x}.tanh(), {y}.tanh(), {y})
 """
 LAYERS = """
