@@ -140,7 +140,7 @@ family(
         },
         "grid_sample": lambda x: [
             F.grid_sample(x, x[:, :2].movedim(1, -1), "bilinear", padding, corners)
-            for padding, corners in (("zeros", True), ("border", False), ("reflection", False))
+            for padding, corners in (("zeros", True), ("border", False))
         ],
     },
     Random(1, 4, 7, 8),

@@ -27,10 +27,12 @@ def each(names):
     return lambda *operands: [function(*operands) for function in functions]
 
 
-def family(table, *operands):
+def family(table, *operands, observe=None):
     for name, function in table.items():
         for dtype in (torch.float32, torch.float16):
-            cases.add(f"{name}/{dtype}", function, *(x.to(dtype) for x in operands))
+            cases.add(
+                f"{name}/{dtype}", function, *(x.to(dtype) for x in operands), observe=observe
+            )
 
 
 family(
@@ -68,8 +70,6 @@ family(
         "median": lambda x: (x.median(1).values, x.kthvalue(5).values),
         "sums": lambda x: (x.sum(1), x.nansum(1), x.cumsum(1), x.prod(1), x.logsumexp(1)),
         "variance": lambda x: (x.var(1), x[:, :1].std(1)),
-        "cummax": lambda x: (x.cummax(1), x.cummin(1)),
-        "pool-with-indices": lambda x: F.max_pool2d(x[None], 2, 1, 1, return_indices=True),
         "pool-ceil": lambda x: [
             pool(x[None], 4, ceil_mode=True) for pool in (F.max_pool2d, F.avg_pool2d)
         ],
@@ -81,6 +81,17 @@ family(
         "nearest": lambda x: F.interpolate(x[None, None], scale_factor=(2, 2)),
     },
     ROWS,
+)
+# PyTorch does not say which of equal elements these index, so check what the indices select.
+family(
+    {"cummax": lambda x: (x.cummax(1), x.cummin(1))},
+    ROWS,
+    observe=lambda results, x: [(values, x.gather(1, places)) for values, places in results],
+)
+family(
+    {"pool-with-indices": lambda x: F.max_pool2d(x[None], 2, 1, 1, return_indices=True)},
+    ROWS,
+    observe=lambda result, x: (result[0], x.flatten()[result[1]]),
 )
 
 for name in ("expm1", "log1p", "sinh", "tanh", "asinh", "atanh", "erf", "elu"):

@@ -12,6 +12,7 @@ import onnxruntime
 import onnxscript
 import torch
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
+from torch._export import utils as export_utils
 from torch.onnx._internal.exporter._errors import DispatchError
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 from torch.utils._python_dispatch import _disable_current_modes
@@ -21,8 +22,9 @@ from refcompiler.foreign.pure_graph import compile_with
 from refcompiler.testing.adapters import DynamoBackend
 from refcompiler.testing.outcomes import Refused, causes
 
-# Each export would build this table anew, which takes longer than all else for a small graph.
-_registry = functools.cache(ONNXRegistry.from_torchlib)
+# Each export would list these ops anew, which takes longer than all else for a small graph.
+_registry = staticmethod(functools.cache(ONNXRegistry.from_torchlib))
+_composite_ops = functools.cache(export_utils._materialize_cpp_cia_ops)
 _LEVELS = {
     level: getattr(onnxruntime.GraphOptimizationLevel, f"ORT_{name}")
     for level, name in enumerate(["DISABLE_ALL", "ENABLE_BASIC", "ENABLE_EXTENDED", "ENABLE_ALL"])
@@ -104,7 +106,10 @@ class _Session:
             }
             for node in self._graph.graph.find_nodes(op="placeholder")
         ]
-        with mock.patch.object(ONNXRegistry, "from_torchlib", staticmethod(_registry)):
+        with (
+            mock.patch.object(ONNXRegistry, "from_torchlib", _registry),
+            mock.patch.object(export_utils, "_materialize_cpp_cia_ops", _composite_ops),
+        ):
             program = torch.onnx.export(
                 self._graph.eval(),
                 tensors,
