@@ -2,6 +2,7 @@ import pytest
 
 from refcompiler import RefCompilerError
 from refcompiler.testing import expectations
+from refcompiler.testing.expectations_update import update
 from refcompiler.testing.outcomes import Outcome
 
 FACTS = {"device": "cpu", "executor": "simulator", "version": "1.4.0", "torch": "2.13.0+cpu"}
@@ -72,3 +73,51 @@ def test_a_cases_own_line_beats_a_pattern_and_a_longer_pattern_a_shorter(tmp_pat
     for case_id, wanted in outcomes.items():
         accepted = [o for o in Outcome if not expectations.surprise(o, known, case_id)]
         assert set(accepted) == {Outcome(wanted), Outcome.SKIPPED}
+
+
+def updated(path, outcomes, stale=(), message="why"):
+    cases = [{"id": id, "outcome": x, "message": message} for id, x in outcomes.items()]
+    update(path, cases, FACTS, stale)
+    known = expectations.read(path, FACTS)
+    assert not any(expectations.surprise(Outcome(x), known, id) for id, x in outcomes.items())
+    return path.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+)
+def test_an_update_touches_only_what_changed(tmp_path, encoding, newline):
+    def stored(text):
+        return text.replace("\n", newline).encode(encoding)
+
+    path = tmp_path / "known.txt"
+    path.write_bytes(stored(TEXT + "b/* fallback all\nb/gone wrong old\nc/unrun error kept"))
+    outcomes = {"a/one": "wrong", "a/two": "crashed", "a/three": "passed", "b/x": "passed"}
+    outcomes |= {"b/y": "fallback", "c/unrun": "skipped"}
+    kept = TEXT.replace("a/three error [executor=simulator, version<1.5, torch>=2.13] here\n", "")
+    expected = stored(
+        kept + "b/* fallback all\nc/unrun error kept\n"
+        "a/two crashed [device=cpu] why\nb/x passed [device=cpu] why\n"
+    )
+    assert updated(path, outcomes, {"b/gone"}) == expected
+    assert updated(path, outcomes) == expected
+
+
+@pytest.mark.parametrize(
+    "message", ["", "[device=cuda] x", "[[", "a\rb/c wrong d\x85\ud800", "x" * 999]
+)
+def test_any_message_makes_one_readable_line(tmp_path, message):
+    written = updated(tmp_path / "new" / "known.txt", {"a/one": "error"}, message=message)
+    assert len(written.splitlines()) == 2 and len(written) < 250
+
+
+def test_stale_lines(tmp_path):
+    path = tmp_path / "known.txt"
+    path.write_text(TEXT + "a/t* wrong pattern\nb/* wrong pattern\n")
+    stale = expectations.stale(expectations.lines_of(path, FACTS), {"a/one", "a/three"})
+    assert [(line.number, line.key) for line in stale] == [(4, "a/two"), (8, "b/*")]
+
+
+def test_a_byte_that_is_not_utf8_gets_its_line_number(tmp_path):
+    with pytest.raises(RefCompilerError, match="line 3: not UTF-8"):
+        read(tmp_path, TEXT.encode("cp1252"))

@@ -8,6 +8,8 @@ import time
 
 import pytest
 
+from refcompiler.testing import merging
+
 from .models import needs_gpu
 
 BACKEND = """
@@ -86,6 +88,10 @@ def test_a_crash_a_hang_or_no_memory_costs_one_case(suite, tmp_path):
         "SIGSEGV",
         "compiling size 2",
         "executor: faulty:backend",
+        "expected a torch.float32 tensor of shape (5,) on cpu",
+        "actual   a torch.float32 tensor of shape (5,) on cpu",
+        "worst element [",
+        ", bound ",
         "Rerun: pytest test_suite.py::t/wrong --backend faulty:backend",
     ):
         assert text in output
@@ -128,6 +134,7 @@ def test_an_interrupted_run_leaves_a_valid_report(suite, tmp_path, how):
             ["--backend", "nope"],
             "unknown backend 'nope'; give module:attribute, or one of: aot_eager",
         ),
+        (["--shard", "0/2"], "--shard: the shard '0/2' is not like 2/4"),
         (["--device", "cuda:99"], "--device cuda:99: PyTorch sees"),
         (["--expectations", "missing.txt"], "cannot read the expectations in missing.txt"),
     ],
@@ -142,3 +149,63 @@ def test_a_bad_option_is_a_usage_error(suite, options, message):
 def test_a_poisoned_cuda_context_does_not_fail_later_cases(suite, tmp_path):
     suite({"poison": 7, "after": 6}, device="cuda").communicate()
     assert report_in(tmp_path)[1] == {"poison": "crashed", "after": "passed"}
+
+
+def test_shards_update_one_file_and_merge(suite, tmp_path):
+    names = {"wrong": 5, "mended": 6, "a": 6, "b": 6, "slow": 6}
+    known = tmp_path / "expectations" / "faulty.backend.txt"
+    known.parent.mkdir()
+    known.write_text("# Mine\nt/mended error was broken\nt/slow error kept\nt/gone wrong stale\n")
+    output = suite(names, "-k", "t/a").communicate()[0]
+    assert "faulty.backend.txt, line 4: stale, no case is t/gone" in output
+    assert report_in(tmp_path)[0]["stale"] == ["t/gone"]
+
+    parts = []
+    for index in (1, 2):
+        run = suite(names, "--shard", f"{index}/2", "--update-expectations")
+        assert "Updated" in run.communicate()[0] and run.returncode == 0
+        parts.append(report_in(tmp_path))
+    assert sorted(name for _, outcomes in parts for name in outcomes) == [
+        "a",
+        "b",
+        "mended",
+        "wrong",
+    ]
+    assert known.read_text() == (
+        "# Mine\nt/slow error kept\nt/wrong wrong [device=cpu] output is too far from float64\n"
+    )
+    assert merging.merge([report for report, _ in parts])["complete"]
+
+
+ADAPTER = """
+import ctypes, subprocess, sys
+from refcompiler.testing.adapters import Adapter, Compiled
+
+class Mine(Adapter):
+    def configure(self, options):
+        self.backend_options = options
+
+    def compile(self, request):
+        def run(x):
+            if len(x) == self.backend_options["crash"]:
+                ctypes.string_at(0)
+            if len(x) == 3:  # a compiler of its own that never ends
+                subprocess.run([sys.executable, "-c", "import time; time.sleep(600)"])
+            return request.module(x)
+        return Compiled(run)
+"""
+
+
+def test_an_installed_adapter_with_options_is_isolated_too(suite, tmp_path):
+    (tmp_path / "mine.py").write_text(ADAPTER)
+    (info := tmp_path / "mine-1.0.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: mine\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text("[refcompiler.adapters]\nmine = mine:Mine\n")
+    options = ["--backend", "mine", "--backend-option", "crash=2", "--case-timeout", "10"]
+    output = suite({"segfault": 2, "hang": 3, "after": 6}, *options).communicate()[0]
+    report, outcomes = report_in(tmp_path)
+    assert outcomes == {"segfault": "crashed", "hang": "timeout", "after": "passed"}
+    assert (report["backend"], report["backend_options"]) == ("mine", ["crash=2"])
+    assert report["unobserved"] == ["calls", "fallbacks", "segments"]
+    assert "Not observable, and so not checked: whether the backend was called" in output
+    assert "shrink test_suite.py::t/hang --backend mine --backend-option crash=2" in output

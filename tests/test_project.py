@@ -52,6 +52,8 @@ def test_another_backend_is_validated_without_tensorrt(tmp_path):
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
 def test_example(example):
     """Each example checks its own results."""
+    if "iree" in example.stem:
+        pytest.importorskip("iree.compiler")
     run = subprocess.run([sys.executable, example], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
-    assert "TensorRT segment" in run.stdout
+    assert ("IREE agrees" if "iree" in example.stem else "TensorRT segment") in run.stdout

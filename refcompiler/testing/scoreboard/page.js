@@ -183,7 +183,8 @@ for (const key of ["area", "op"]) {
   offer(key, names.map((name) => [name, name]));
 }
 byId("legend").append(...outcomes.map((name) => chip(name)));
-byId("filters").addEventListener("input", () => render());
+byId("search").addEventListener("input", () => render());
+for (const menu of document.querySelectorAll("select")) menu.addEventListener("change", () => render());
 byId("filters").addEventListener("reset", () => setTimeout(() => render()));
 byId("filters").addEventListener("submit", (event) => event.preventDefault());
 byId("more").addEventListener("click", () => render(shown + 5 * PAGE));
