@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import refcompiler
-from conformance import test_precision
+from conformance import test_precision_protected
 from refcompiler import Input, RefCompilerError, RefCompilerWarning, autocast, pipeline
 from refcompiler.autocast import batches, depth
 from refcompiler.backend import graphs_run_by
@@ -34,7 +34,7 @@ def square(x):
 
 PROTECTED = [
     case
-    for case in test_precision.cases.by_id.values()
+    for case in test_precision_protected.cases.by_id.values()
     if case.id.startswith("precision/protected/")
 ]
 

@@ -122,9 +122,17 @@ def _compile(graph: GraphModule, flags: Sequence[str]) -> bytes:
     except compiler.CompilerToolError as error:
         for refusal in _REFUSALS:
             if found := refusal.search(str(error)):
-                raise UnsupportedError(f"IREE cannot lower this: {found[1]}") from error
+                # For some ops IREE names only a constant that the op reads.
+                what = _ops_in(graph) if "constant." in found[1] else found[1]
+                raise UnsupportedError(f"IREE cannot lower this: {what}") from error
         cause = re.search("error: .*", str(error)) or re.search("Error code: .*", str(error))
         raise IreeError(f"iree-compile failed: {cause[0] if cause else ''}\n{error}") from None
+
+
+def _ops_in(graph: GraphModule) -> str:
+    ops = {node.target for node in graph.graph.nodes}
+    names = sorted({str(op.overloadpacket) for op in ops if isinstance(op, torch._ops.OpOverload)})
+    return f"one of {', '.join(names)}" if len(names) > 1 else "".join(names)
 
 
 @functools.cache

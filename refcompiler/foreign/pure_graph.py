@@ -12,6 +12,10 @@ from torch.fx import Graph, GraphModule, Node
 from refcompiler.errors import UnsupportedError
 
 _VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
+_UNDECLARED_VIEWS = (
+    torch.ops.aten.unsafe_split.Tensor,
+    torch.ops.aten.unsafe_split_with_sizes.default,
+)
 
 # Takes contiguous tensors, and returns new contiguous ones.
 Kernel = Callable[..., Sequence[torch.Tensor]]
@@ -70,7 +74,7 @@ def _computes(node: Node) -> bool:
     """Whether it gives a tensor that has memory of its own."""
     source: Any = node.args[0] if node.target is operator.getitem else node
     is_tensor = isinstance(node.meta.get("val"), torch.Tensor)
-    is_view = getattr(source.target, "is_view", False)
+    is_view = getattr(source.target, "is_view", False) or source.target in _UNDECLARED_VIEWS
     return node.op == "call_function" and is_tensor and not is_view
 
 

@@ -72,9 +72,8 @@ class Decomposer:
     def _expand(self, node: Node, used: set[int] | None) -> Graph | str | None:
         def decomposed(*args: Any, **kwargs: Any) -> Any:
             op: Any = node.target
-            args = tuple(
-                list(arg) if isinstance(arg, list) else arg for arg in args
-            )  # FX froze them
+            # FX's lists are immutable, and some decompositions write to theirs.
+            args = tuple(list(arg) if isinstance(arg, list) else arg for arg in args)
             result = self.table[op](*args, **kwargs) if op in self.table else NotImplemented
             if result is NotImplemented:
                 result = op(*args, **kwargs)  # tracing takes a composite op apart
