@@ -338,6 +338,14 @@ UNSAFE = {
     "slice that fills": lambda net, x: net.layer(
         "slice", x, [-1] * 4, [2] * 4, [1] * 4, mode=net.trt.SampleMode.FILL
     ),
+    "with a step, of a reduction": lambda net, x: net.layer(
+        "slice",
+        net.layer("reduce", x, net.trt.ReduceOperation.SUM, 2, True),
+        [0] * 4,
+        [1, 1, 1, 2],
+        [1, 1, 1, 2],
+    ),
+    "sums one term": lambda net, x: product(net, x.narrow(3, 0, 1), x.narrow(3, 1, 1)),
     "3-D deconvolution": lambda net, x: net.layer(
         "deconvolution_nd", x.with_rank(5), 1, (1, 1, 1), torch.ones(2), None
     ),
