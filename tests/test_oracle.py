@@ -49,6 +49,24 @@ def test_a_sum_that_cancels_may_be_taken_in_any_order(size):
     assert judge(torch.sum, one_by_one, Random(size, then=lambda x: x - x.mean())) == "passed: "
 
 
+LONG_SUMS = {
+    "sum": (lambda x: x.sum(1, True), lambda x, total: total(x)),
+    "softmax": (lambda x: x.softmax(1), lambda x, total: x.exp() / total(x.exp())),
+    "norm": (lambda x: x.norm(dim=1, keepdim=True), lambda x, total: total(x * x).sqrt()),
+}
+
+
+@pytest.mark.parametrize("name", LONG_SUMS)
+def test_a_long_sum_of_one_sign_may_be_taken_one_by_one_but_must_be_whole(name):
+    def one_by_one(terms):
+        return torch.tensor(terms.numpy().cumsum(1)[:, -1:])
+
+    (model, written_out), x = LONG_SUMS[name], Random(8, 70_001, within=(1, 2))
+    assert judge(model, lambda x: written_out(x, one_by_one), x) == "passed: "
+    tail_lost = judge(model, lambda x: written_out(x, lambda t: t[:, :-7].sum(1, True)), x)
+    assert tail_lost.startswith("wrong")
+
+
 def one_element_off(x):
     result = x.sin()
     result[3, 5] += 3e-5

@@ -15,6 +15,7 @@ _PRODUCT = re.compile(
     r"|^_?(tri)?linear|cdist|euclidean_dist"
 )
 _SUM = re.compile(r"^(nan|cum)?sum$|^mean$|^(var|std)(_mean)?$|^trace$|avg_pool")
+_HOLDS_A_SUM = re.compile(r"softmax|logsumexp|(^|_)norm($|_)|_loss")
 
 FLOAT32_ROUNDOFF = 2.0**-24
 
@@ -53,8 +54,8 @@ class Survey(TorchDispatchMode):
 class Float64(TorchDispatchMode):
     """Computes everything in float64, the model's own casts included.
 
-    Given a precision, it also disturbs the operands of each sum and product as that precision
-    would. The change in the outputs shows how far depth and cancellation magnify such errors.
+    Given a precision, it also disturbs the operands and the result of each sum and product as that
+    precision would. The change in the outputs shows how far depth and cancellation magnify that.
     """
 
     supports_higher_order_operators = True
@@ -69,14 +70,17 @@ class Float64(TorchDispatchMode):
         name = _name(func)
         is_product = bool(_PRODUCT.search(name))
         sums = is_product or bool(_SUM.search(name))
-        if not (self.noise and (sums or self.noise.every_op) and _only_computes(func)):
+        if not (self.noise and _only_computes(func)):
             return pytree.tree_map(widen, func(*args, **kwargs))
-        result = func(*self._disturb(args, name, is_product, sums), **kwargs)
-        if is_product and self.noise.half_accumulation and _is_float(result):
+        disturbs = sums or self.noise.every_op
+        result = func(*self._disturb(args, name, is_product, sums) if disturbs else args, **kwargs)
+        if (sums or _HOLDS_A_SUM.search(name)) and any(map(_is_float, args)):
             # Among terms of one sign the operands' noise averages out, but not the running sum's.
-            result = self._jitter(
-                result, _half_sum_noise(_terms(list(filter(_is_float, args)), name))
-            )
+            terms = _terms(args, name) if is_product else _summands(args, result, name)
+            size = min(self.noise.roundoff, FLOAT32_ROUNDOFF) * math.sqrt(terms) / 2
+            if is_product and self.noise.half_accumulation:
+                size = _half_sum_noise(terms)
+            result = pytree.tree_map_only(_is_float, lambda x: self._jitter(x, size), result)
         return pytree.tree_map(widen, result)
 
     def _jitter(self, x: torch.Tensor, size: float) -> torch.Tensor:
@@ -89,7 +93,7 @@ class Float64(TorchDispatchMode):
         operands = [x for x in args if _is_float(x)]
         if not operands:
             return args
-        terms = _terms(operands, name) if is_product else operands[0].numel() * sums
+        terms = _terms(args, name) if is_product else operands[0].numel() * sums
         # Sums are kept in float32 at least, and may be taken in any order.
         size = max(
             noise.roundoff / (1 if noise.every_op else 2),
@@ -121,8 +125,18 @@ def _name(op: Any) -> str:
     return str(op.__name__.partition(".")[0])
 
 
-def _terms(operands: Sequence[torch.Tensor], name: str) -> int:
+def _summands(args: Sequence[Any], result: Any, name: str) -> int:
+    """How many terms each sum inside a reduction, a softmax or a norm has."""
+    x = next(filter(_is_float, args))
+    if x.dim() and ("softmax" in name or name == "cumsum") and isinstance(args[1], int):
+        return x.shape[args[1]]
+    counts = [y.numel() for y in pytree.tree_leaves(result) if _is_float(y) and y.numel()]
+    return x.numel() // min(counts, default=1)
+
+
+def _terms(args: Sequence[Any], name: str) -> int:
     """How many products each output element sums."""
+    operands = list(filter(_is_float, args))
     if "convolution" in name:
         return math.prod(operands[1].shape[1:])
     if name.endswith("mm"):
