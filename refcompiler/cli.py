@@ -12,6 +12,7 @@ from refcompiler.testing import merging, report, scoreboard, summary
 from refcompiler.testing.isolation import WorkerError
 from refcompiler.testing.shrinking import commands, scripts
 from refcompiler.testing.target import Target
+from refcompiler.testing.timing import runs
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -69,12 +70,13 @@ def _positive(kind: type) -> Callable[[str], Any]:
 
 
 def _report(options: argparse.Namespace) -> None:
-    """Write reports as one HTML scoreboard. Shards of one run are joined."""
+    """Write reports and benchmark runs as one HTML scoreboard. Shards of one run are joined."""
     if options.output.suffix == ".json":
         raise OptionError(f"the output {options.output} would be a page, but is named as a report")
-    reports = merging.merge_alike(map(merging.read, options.reports))
-    scoreboard.write(options.output, reports)
-    print(f"Wrote {options.output}: {', '.join(scoreboard.labels(reports))}")
+    timed = {path: runs.read(path) for path in options.reports if runs.is_run(path)}
+    reports = merging.merge_alike(merging.read(x) for x in options.reports if x not in timed)
+    scoreboard.write(options.output, reports, list(timed.values()))
+    print(f"Wrote {options.output}: {', '.join([*scoreboard.labels(reports), *map(str, timed)])}")
 
 
 def _merge(options: argparse.Namespace) -> int:

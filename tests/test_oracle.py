@@ -75,7 +75,7 @@ def one_element_off(x):
 
 WRONG = {
     "slightly off": (torch.sin, lambda x: x.sin() * (1 + 1e-5), X, "RMS error"),
-    "one element": (torch.sin, one_element_off, X, "Worst element [3, 5]"),
+    "one element": (torch.sin, one_element_off, X, "worst element [3, 5]"),
     "through half": (torch.sin, lambda x: x.half().sin().float(), X, "too far from float64"),
     "bfloat16 for half": (torch.sin, lambda x: x.bfloat16().sin().half(), HALF, "too far"),
     "biased variance": (lambda x: x.var(1), lambda x: x.var(1, correction=0), HALF, "too far"),
@@ -179,7 +179,9 @@ def test_open_results_are_checked_by_what_they_fix():
     ],
 )
 def test_placement_and_promised_dtypes(placement, fields, verdict):
-    assert judge(torch.sin, torch.sin, X, placement=placement, **fields).startswith(verdict)
+    claims = {"reports_segments": placement.segments is not None}
+    found = judge(torch.sin, torch.sin, X, claims=claims, placement=placement, **fields)
+    assert found.startswith(verdict)
 
 
 def test_dynamic_cases_compile_once_and_run_at_the_bounds():

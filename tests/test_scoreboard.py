@@ -8,6 +8,8 @@ import pytest
 
 from refcompiler import cli
 
+from .saved_runs import saved_run
+
 webdriver = pytest.importorskip("selenium.webdriver")
 
 MARKUP = "</script><img src=x onerror=\"document.title='owned'\"><!-- $data &amp; <b>bold</b>"
@@ -78,6 +80,7 @@ def test_backends_by_area_and_by_op(page):
         *("opinfo", "2/2", "1/2✕1"),
     ]
     assert texts(page, "#ops tbody th") == ["add", "gelu"]
+    assert "Latency" not in texts(page, "h2")
     notes = texts(page, ".run small")
     assert ["whether it left ops to PyTorch" in note for note in notes] == [False, True]
 
@@ -112,3 +115,18 @@ def test_a_backends_text_stays_text(page):
     assert texts(page, ".details pre") == [MARKUP]
     assert texts(page, ".run strong") == ["good", MARKUP]
     assert page.title == "Backend conformance" and find(page, "img") == []
+
+
+def test_latency(browser, tmp_path):
+    times = {("a", "pytorch"): 4e-3, ("a", MARKUP): 1.234e-3, (MARKUP, "pytorch"): 2e-5}
+    (tmp_path / "run.json").write_text(json.dumps(saved_run(times, hardware=MARKUP)))
+    assert cli.main(["report", str(tmp_path / "run.json"), "-o", str(tmp_path / "page.html")]) == 0
+    browser.get((tmp_path / "page.html").as_uri())
+    assert [text for text in texts(browser, "h2") if text] == ["Latency"]
+    assert texts(browser, "#latency :is(th, td)") == [
+        *("workload", "pytorch", MARKUP),
+        *("a", "4", "1.23"),
+        *(MARKUP, "0.02", "no result"),
+    ]
+    assert texts(browser, "#latency b") == ["1.23", "0.02"]
+    assert find(browser, "img") == [] and browser.get_log("browser") == []

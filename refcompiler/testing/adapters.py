@@ -191,6 +191,7 @@ def marking_dynamic(compiled: Callable[..., Any], request: Request) -> Callable[
                     )
         return compiled(*args, **kwargs)
 
+    run.unmarked = compiled  # type: ignore[attr-defined]
     return run if specs else compiled
 
 

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from refcompiler.testing.outcomes import Outcome, Result
@@ -43,16 +43,21 @@ class Worker:
     """One process serves case after case, and is replaced when a case ends it."""
 
     def __init__(
-        self, backend: str, device: str, threads: int | None = None, options: Sequence[str] = ()
+        self,
+        backend: str,
+        device: str,
+        threads: int | None = None,
+        options: Sequence[str] = (),
+        environment: Mapping[str, str] = _KEEP_FREED_MEMORY,
     ) -> None:
         arguments = [json.dumps(sys.path), backend, device, *options]
         self._command = [sys.executable, "-c", _BOOTSTRAP, *arguments]
         limit = {"OMP_NUM_THREADS": str(threads)} if threads else {}
-        self._environment = {**_KEEP_FREED_MEMORY, **limit, **os.environ}
+        self._environment = {**limit, **os.environ, **environment}
         self._process: subprocess.Popen[str] | None = None
         self._is_closed = False
 
-    def run(self, job: dict[str, str], timeout: float) -> tuple[Result, str]:
+    def run(self, job: Mapping[str, Any], timeout: float) -> tuple[Result, str]:
         """A case's result, and what it printed."""
         process = self._process or self._start()
         assert process.stdin is not None

@@ -2,7 +2,8 @@
 
 import dataclasses
 import enum
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 
 class Outcome(str, enum.Enum):
@@ -36,6 +37,7 @@ class Result:
     # Of "calls", "fallbacks" and "segments", those that the adapter could not show.
     unobserved: Sequence[str] = dataclasses.field(default=(), compare=False)
     door: str = dataclasses.field(default="", compare=False)  # through which it ended so
+    figures: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)  # of bench/
 
 
 class Wrong(AssertionError):

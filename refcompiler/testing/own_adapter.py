@@ -2,15 +2,18 @@
 
 import dataclasses
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
 import refcompiler
+from refcompiler import graphs, pipeline
 from refcompiler.backend import graphs_run_by
 from refcompiler.conversion import library
+from refcompiler.conversion.translate import translate
+from refcompiler.export.exported import capture
 from refcompiler.runtime.assembly import SIMULATOR_WARNING
 from refcompiler.settings import LOADER, Settings
 from refcompiler.testing.adapters import (
@@ -74,6 +77,23 @@ class RefCompiler(Adapter):
         args, kwargs = pytree.tree_unflatten(leaves, spec)
         compiled = refcompiler.compile(request.module, inputs=args, kwarg_inputs=kwargs, **options)
         return Compiled(compiled, lambda: _placement(compiled))
+
+    def stages(self, exported: torch.export.ExportedProgram) -> Iterator[str]:
+        """Compile as far as the networks, and yield each stage's name as it ends."""
+        settings = Settings.from_options({**_DEFAULTS, **self.backend_options})
+        program = capture(exported, None, settings.device)
+        yield "capture"
+        draft = pipeline.draft(program, settings)
+        yield "purifying"
+        _, body, summary, _ = pipeline.lower_and_partition(draft)
+        yield "lowering and partitioning"
+        loaded = library.load(program.device.type == "cuda")
+        for call in body.graph.find_nodes(op="call_module"):
+            if call.target in summary.segments:
+                segment = call.meta[graphs.ATTRIBUTE].graph
+                with loaded.exclusive():
+                    translate(segment, program.signature.ranges, loaded, draft.settings)
+        yield "conversion"
 
 
 def _placement(compiled: Any) -> Placement:

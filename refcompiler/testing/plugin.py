@@ -17,6 +17,8 @@ from refcompiler.testing.outcomes import Outcome
 from refcompiler.testing.session import PROPERTY, Expected, Recorder
 from refcompiler.testing.target import target_of
 
+pytest_plugins = ["refcompiler.testing.timing.plugin"]
+
 _EXPECTED = pytest.StashKey[Expected]()
 _WORKER = pytest.StashKey[Worker]()
 

@@ -30,13 +30,13 @@ def run_case(case: Case, adapter: Adapter, device: torch.device, only_door: str 
     """The worst result over the backend's front doors."""
     doors = [only_door] if only_door else adapter.doors
     doors = [door for door in doors if door == TORCH_COMPILE or not case.breaks_graph]
-    if reason := _unclaimed(case, adapter) or (not doors and "graph breaks"):
+    if reason := unclaimed(case, adapter) or (not doors and "graph breaks"):
         return Result(Outcome.SKIPPED, f"{adapter.name} does not claim {reason}")
     for package in case.needs:
         try:
             importlib.import_module(package)
-        except Exception as error:  # one built for another torch fails in many ways
-            return Result(Outcome.SKIPPED, f"needs the package {package} ({first_line(error)})")
+        except Exception as why:  # one built for another torch fails in many ways
+            return Result(Outcome.SKIPPED, f"needs the package {package} ({first_line(why)})")
     oracle = oracle_for(case, adapter, device)
     unobserved: set[str] = set()
     results = {
@@ -66,10 +66,14 @@ def oracle_for(case: Case, adapter: Adapter, device: torch.device) -> Oracle:
 
 
 def attempt(action: Callable[[], Any]) -> Result:
-    """Run with a fresh Dynamo, and turn what is raised into an outcome."""
+    """Run with a fresh Dynamo and no gradients."""
+    return outcome_of(fresh_dynamo()(torch.no_grad()(action)))
+
+
+def outcome_of(action: Callable[[], Any]) -> Result:
+    """Turn what is raised into an outcome."""
     try:
-        with fresh_dynamo(), torch.no_grad():
-            action()
+        action()
     except unittest.SkipTest as skip:
         return Result(Outcome.SKIPPED, str(skip))
     except FellBack as fallback:
@@ -103,7 +107,7 @@ def _is_out_of_memory(error: BaseException) -> bool:
     return on_host or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
-def _unclaimed(case: Case, adapter: Adapter) -> str | None:
+def unclaimed(case: Case, adapter: Adapter) -> str | None:
     dtypes = {leaf.dtype for leaf in case.leaves if isinstance(leaf, Random | torch.Tensor)}
     dtypes |= {case.model.dtype} if isinstance(case.model, Net) else set()
     if adapter.dtypes is not None and (missing := dtypes.difference(adapter.dtypes)):

@@ -64,10 +64,11 @@ _KEY = pytest.StashKey[Target]()
 
 def target_of(config: pytest.Config) -> Target:
     if _KEY not in config.stash:
-        given = map(config.getoption, ("backend", "device", "backend_option"))
+        backend, device, options = map(config.getoption, ("backend", "device", "backend_option"))
         worker = getattr(config, "workerinput", {}).get("workerid", "gw0")
         try:
-            config.stash[_KEY] = Target.choose(*given, worker=int(re.sub(r"\D", "", worker) or 0))
+            index = int(re.sub(r"\D", "", worker) or 0)
+            config.stash[_KEY] = Target.choose(backend, device, options, index)
         except RefCompilerError as error:
             raise pytest.UsageError(str(error)) from None
     return config.stash[_KEY]

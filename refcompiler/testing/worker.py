@@ -22,6 +22,7 @@ from refcompiler.testing import adapters, runner
 from refcompiler.testing.backend_options import parse_options
 from refcompiler.testing.outcomes import Outcome, Result
 from refcompiler.testing.shrinking import scripts
+from refcompiler.testing.timing.stopwatch import Stopwatch
 
 
 def serve(answers: TextIO, backend: str, device_name: str, *options: str) -> None:
@@ -35,12 +36,12 @@ def serve(answers: TextIO, backend: str, device_name: str, *options: str) -> Non
     if device.type == "cuda":
         torch.cuda.set_device(device)
     torch.backends.cudnn.allow_tf32 = False  # eager is the reference, so it gets full precision
-    modules = 0
+    modules, stopwatch = 0, Stopwatch(adapter, device)
     print("{}", file=answers, flush=True)
     while True:
         job = json.loads(jobs.get())
         try:
-            result = run_job(job, adapter, device)
+            result = stopwatch.run(job) if "step" in job else run_job(job, adapter, device)
         except unittest.SkipTest as skip:
             result = Result(Outcome.SKIPPED, str(skip))
         except Exception:

@@ -35,11 +35,14 @@ class TorchTensorRT(Adapter):
         "truncate_double",  # and not use_fp32_acc, which here leaves convolutions out
     )
     tf32 = half_accumulation = True
+    _cudagraphs = False
 
     def configure(self, options: Mapping[str, Any]) -> None:
-        if unknown := set(options).difference(_KEYWORDS):
+        """`cudagraphs`, and the keywords of its `compile`."""
+        if unknown := set(options).difference(["cudagraphs", *_KEYWORDS]):
             raise OptionError(f"Torch-TensorRT has no option {', '.join(sorted(unknown))}")
-        self.backend_options = options
+        self.backend_options = {name: options[name] for name in options if name != "cudagraphs"}
+        self._cudagraphs = bool(options.get("cudagraphs"))
 
     def executor(self, device: torch.device) -> str:
         return "tensorrt"
@@ -54,6 +57,7 @@ class TorchTensorRT(Adapter):
         keywords = {**_DEFAULTS, **self.backend_options, **options}
         return (
             "import torch_tensorrt\n\n"
+            f"torch_tensorrt.runtime.set_cudagraphs_mode({self._cudagraphs})\n"
             f"return torch_tensorrt.dynamo.compile(model, arg_inputs=args, **{literal(keywords)})"
         )
 
@@ -61,6 +65,7 @@ class TorchTensorRT(Adapter):
         options = {**_DEFAULTS, **self.backend_options, **request.options}
         if not all(map(_is_whole_name, options.get("torch_executed_ops", ()))):
             raise unittest.SkipTest("torch_tensorrt does not claim ops named without an overload")
+        torch_tensorrt.runtime.set_cudagraphs_mode(self._cudagraphs)
         program, (args, kwargs) = _export(request)
         segments: list[list[str]] = []
         convert = _compiler.convert_module
@@ -81,7 +86,7 @@ def _export(request: Request) -> tuple[torch.export.ExportedProgram, Any]:
     """The program, and Torch-TensorRT's description of its arguments."""
     leaves, nesting = pytree.tree_flatten((request.args, request.kwargs))
     described = [None if isinstance(leaf, str) else leaf for leaf in leaves]
-    shapes = torch.export.ShapesCollection()
+    shapes: Any = torch.export.ShapesCollection()
     for index, spec in request.dynamic_specs().items():
         ranges = {dim: size for dim, size in enumerate(spec.shape) if isinstance(size, Dynamic)}
         if any(size.opt < 2 for size in ranges.values()):  # export takes a size of 1 as fixed

@@ -13,6 +13,8 @@ from refcompiler.testing import summary
 from refcompiler.testing.files import replace_file
 from refcompiler.testing.merging import Content, identity
 from refcompiler.testing.outcomes import Outcome
+from refcompiler.testing.timing import tables
+from refcompiler.testing.timing.runs import Run
 
 
 def labels(reports: Sequence[Content]) -> list[str]:
@@ -27,7 +29,7 @@ def labels(reports: Sequence[Content]) -> list[str]:
     return names
 
 
-def write(path: Path, reports: Sequence[Content]) -> None:
+def write(path: Path, reports: Sequence[Content], benchmarks: Sequence[Run] = ()) -> None:
     runs = [
         {
             "label": label,
@@ -41,7 +43,8 @@ def write(path: Path, reports: Sequence[Content]) -> None:
         for label, report in zip(labels(reports), reports, strict=True)
     ]
     runs.sort(key=lambda run: -Counter(case[1] for case in run["cases"])[Outcome.PASSED.value])
-    data = json.dumps({"outcomes": list(Outcome), "runs": runs}, separators=(",", ":"))
+    content = {"outcomes": list(Outcome), "runs": runs, "timings": list(map(_timings, benchmarks))}
+    data = json.dumps(content, separators=(",", ":"))
     html, style, script = (
         (resources.files(__name__) / f"page.{kind}").read_text("utf-8")
         for kind in ("html", "css", "js")
@@ -54,6 +57,18 @@ def write(path: Path, reports: Sequence[Content]) -> None:
         policy=f"default-src 'none'; style-src {_hash(style)}; script-src {_hash(script)}",
     )
     replace_file(path, page.encode())
+
+
+def _timings(run: Run) -> dict[str, object]:
+    names = tables.contestants(run.rows)
+    return {
+        "title": f"{run.machine.get('hardware')}, {run.time:%Y-%m-%d}",
+        "contestants": names,
+        "rows": [
+            [workload, [own[name].median if name in own else None for name in names]]
+            for workload, own in tables.latencies(run.rows).items()
+        ],
+    }
 
 
 def _facts(report: Content) -> str:

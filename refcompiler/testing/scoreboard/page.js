@@ -1,7 +1,7 @@
 "use strict";
 // A report's text reaches the page only as text nodes, never as markup.
 const byId = (id) => document.getElementById(id);
-const { outcomes, runs } = JSON.parse(byId("data").textContent);
+const { outcomes, runs, timings } = JSON.parse(byId("data").textContent);
 const FAULTS = outcomes.slice(outcomes.indexOf("wrong"));
 const OP_AREAS = ["opinfo", "operators", "arguments", "core-aten"];
 const PAGE = 100;
@@ -155,6 +155,22 @@ function drawCases(columns, items) {
   byId("more").hidden = shown >= ids.length;
 }
 
+function drawTimings({ title, contestants, rows }) {
+  const head = ["workload", ...contestants].map((name) => make("th", { scope: "col" }, name));
+  const body = rows.map(([workload, times]) => {
+    const known = times.filter((time) => time);
+    return make("tr", {}, make("th", { scope: "row" }, workload), times.map((time) => {
+      if (!time) return make("td", { class: "none" }, "no result");
+      const text = `${Number((time * 1000).toPrecision(3))}`;
+      const cell = make("td", { class: "time" }, time > Math.min(...known) ? text : make("b", {}, text));
+      cell.style.setProperty("--share", time / Math.max(...known));
+      return cell;
+    }));
+  });
+  return make("div", { class: "scroll" }, make("table", {}, make("caption", {}, title),
+    make("thead", {}, make("tr", {}, head)), make("tbody", {}, body)));
+}
+
 function render(rows = PAGE) {
   shown = rows;
   const [search, backend, area, op, outcome] =
@@ -183,6 +199,10 @@ for (const key of ["area", "op"]) {
   offer(key, names.map((name) => [name, name]));
 }
 byId("legend").append(...outcomes.map((name) => chip(name)));
+byId("latency").append(...timings.map(drawTimings));
+for (const part of document.querySelectorAll("section, form, h1 + p")) {
+  part.hidden = !(part.id === "latency" ? timings : runs).length;
+}
 byId("search").addEventListener("input", () => render());
 for (const menu of document.querySelectorAll("select")) menu.addEventListener("change", () => render());
 byId("filters").addEventListener("reset", () => setTimeout(() => render()));

@@ -62,7 +62,7 @@ def _program(gm: GraphModule, calls: Sequence[Sequence[Any]], weights: set[int])
 
 
 def _steps(statement: Any, position: int) -> list[Step]:
-    target = statement.target if isinstance(statement, ast.AnnAssign) else statement.targets[0]
+    target: Any = statement.target if isinstance(statement, ast.AnnAssign) else statement.targets[0]
     value = ast.unparse(statement.value)
     if isinstance(target, ast.Subscript):
         key = ast.unparse(target.slice)

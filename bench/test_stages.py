@@ -1,0 +1,44 @@
+"""How refcompiler's own stages grow with the size of the graph."""
+
+from functools import partial
+
+import pytest
+from torch import nn
+
+from refcompiler.testing.cases import Case, Net, Random
+from refcompiler.testing.target import target_of
+from refcompiler.testing.timing import stages
+from refcompiler.testing.timing.contestants import tested as contestant_of
+from refcompiler.testing.timing.plugin import is_timing, replayed
+
+
+class Block(nn.Module):
+    NODES = 10  # six ops and four weights
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.linear = nn.LayerNorm(16), nn.Linear(16, 16)
+
+    def forward(self, x):
+        y = self.linear(self.norm(x))
+        return x + (y * y.sigmoid()).tanh()
+
+
+def chain(nodes):
+    return nn.Sequential(*(Block() for _ in range(nodes // Block.NODES)))
+
+
+def pytest_generate_tests(metafunc):
+    metafunc.parametrize("nodes", [300, 3000] if is_timing(metafunc.config) else [300])
+
+
+@replayed
+def test_stages(submit, pytestconfig, nodes):
+    target = target_of(pytestconfig)
+    if not hasattr(target.adapter, "stages"):
+        pytest.skip(f"{target.adapter.name} does not show its stages")
+    case = Case(f"{nodes} nodes", Net(partial(chain, nodes)), [Random(4, 16)])
+    rounds = 3 if is_timing(pytestconfig) else 1
+    figures = stages.measure(target.adapter.stages, case, target.device, rounds)
+    figures["environment"] = target.environment
+    submit(case.id, contestant_of(target), figures.pop("samples"), figures)

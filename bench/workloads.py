@@ -1,0 +1,98 @@
+"""What is timed: full-size models on a GPU, and small ones on the CPU. The weights are random."""
+
+from functools import partial
+
+import torch
+from torch import float16, float32, int64, nn
+
+from refcompiler.testing import zoo
+from refcompiler.testing.cases import Cases, Dynamic, Net, Random
+
+workloads = Cases("bench")
+ON_DEVICE = {"cuda": [], "cpu": []}
+SMALL = {"width": 64, "heads": 2, "depth": 2}
+
+
+def add(device, name, model, *args, **fields):
+    workloads.add(name, model, *args, **fields)
+    ON_DEVICE[device].append(workloads.by_id[f"bench/{name}".replace("torch.", "")])
+
+
+def images(side):
+    return lambda batch, dtype: Random(batch, 3, side, side, dtype=dtype)
+
+
+def tokens(batch, dtype, length=128):
+    return Random(batch, length, dtype=int64, within=(1, 1000))
+
+
+def five_small_ops(x, y):
+    return ((x + y) * y - x).relu().sigmoid()
+
+
+class Interrupted(nn.Sequential):
+    """TensorRT has no `lgamma`, so PyTorch runs that between two engines."""
+
+    def __init__(self, width):
+        super().__init__(*(nn.Linear(width, width) for _ in range(4)))
+
+    def forward(self, x):
+        x = self[1](self[0](x).relu()).abs() + 1
+        return self[3](self[2](x.lgamma()).relu())
+
+
+FULL_SIZE = {
+    "resnet50": (zoo.ResNet, images(224)),
+    "mobilenet_v3": (zoo.MobileNet, images(224)),
+    "vit_b_16": (zoo.ViT, images(224)),
+    "bert_base": (zoo.Bert, tokens),
+}
+for name, (build, inputs) in FULL_SIZE.items():
+    for batch in (1, 32):
+        for dtype in (float16, float32):
+            add("cuda", f"{name}/b{batch}/{dtype}", Net(build, dtype), inputs(batch, dtype))
+        add(
+            "cuda",
+            f"{name}/b{batch}/autocast",
+            Net(build),
+            inputs(batch, float32),
+            options={"enable_autocast": True, "autocast_low_precision_type": float16},
+            output_dtypes=[float16] * (2 if build is zoo.Bert else 1),
+        )
+add("cuda", "gpt2_prefill/b1/float16", Net(zoo.GPT2, float16), tokens(1, float16, 512))
+add("cuda", "five_ops/float16", five_small_ops, *[Random(64, 64, dtype=float16)] * 2)
+add(
+    "cuda",
+    "interrupted/float16",
+    Net(partial(Interrupted, 1024), float16),
+    Random(64, 1024, dtype=float16),
+)
+add(
+    "cuda",
+    "bert_base/dynamic/float16",
+    Net(zoo.Bert, float16),
+    tokens(8, float16, Dynamic(16, 128, 384)),
+)
+
+SMALL_SIZE = {
+    "small_resnet": (partial(zoo.ResNet, (1, 1), 8), images(64)),
+    "small_mobilenet": (partial(zoo.MobileNet, [(3, 32, 16, True, True, 2)]), images(64)),
+    "small_vit": (partial(zoo.ViT, 64, **SMALL), images(64)),
+    "small_bert": (partial(zoo.Bert, 1000, **SMALL), tokens),
+    "small_gpt2_prefill": (partial(zoo.GPT2, 1000, **SMALL), tokens),
+}
+for name, (build, inputs) in SMALL_SIZE.items():
+    add("cpu", f"{name}/b1/float32", Net(build), inputs(1, float32))
+small_resnet, small_bert = SMALL_SIZE["small_resnet"][0], SMALL_SIZE["small_bert"][0]
+add("cpu", "small_resnet/b32/float32", Net(small_resnet), images(32)(32, float32))
+add(
+    "cpu",
+    "small_resnet/b1/autocast",
+    Net(small_resnet),
+    images(64)(1, float32),
+    options={"enable_autocast": True, "autocast_low_precision_type": torch.bfloat16},
+    output_dtypes=[torch.bfloat16],
+)
+add("cpu", "five_ops/float32", five_small_ops, *[Random(64, 64)] * 2)
+add("cpu", "interrupted/float32", Net(partial(Interrupted, 128)), Random(64, 128))
+add("cpu", "small_bert/dynamic/float32", Net(small_bert), tokens(2, float32, Dynamic(8, 32, 128)))

@@ -1,0 +1,103 @@
+"""A run's figures, as Markdown tables that read well in a terminal too."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+
+from refcompiler.testing.timing.contestants import TESTED
+from refcompiler.testing.timing.runs import Row
+
+
+def latencies(rows: Sequence[Row]) -> dict[str, dict[str, Row]]:
+    """By workload, then by contestant."""
+    found: dict[str, dict[str, Row]] = {}
+    for row in rows:
+        if row.is_latency:
+            found.setdefault(row.workload, {})[row.contestant] = row
+    return found
+
+
+def contestants(rows: Sequence[Row]) -> list[str]:
+    return list(dict.fromkeys(row.contestant for row in rows if row.is_latency))
+
+
+def summary(rows: Sequence[Row]) -> Iterator[str]:
+    if grid := latencies(rows):
+        names = contestants(rows)
+        yield from _table(
+            ["Median, ms", *names],
+            [
+                [workload, *(_figure(own[x].median if x in own else None, 1e3) for x in names)]
+                for workload, own in grid.items()
+            ],
+        )
+    if own := [row for row in rows if row.role == TESTED and row.is_latency]:
+        yield from _details(own)
+        yield from _ratios(own, grid)
+    if staged := [row for row in rows if not row.is_latency]:
+        yield from _stages(staged)
+
+
+def _details(rows: Sequence[Row]) -> Iterator[str]:
+    columns = {
+        "p99, ms": ("p99", 1e3),
+        "device, ms": ("device_time", 1e3),
+        "cold, s": ("compile_cold", 1),
+        "cached, s": ("compile_cached", 1),
+        "peak, MiB": ("peak_memory", 2**-20),
+        "segments": ("segments", 1),
+    }
+    return _table(
+        [rows[0].contestant, *columns],
+        [
+            [row.workload, *(_figure(row.figures.get(k), unit) for k, unit in columns.values())]
+            for row in rows
+        ],
+    )
+
+
+def _ratios(own: Sequence[Row], grid: dict[str, dict[str, Row]]) -> Iterator[str]:
+    """A backend that ran with several options counts at its best, row by row."""
+    ratios: dict[str, dict[str, float]] = {}
+    for row in own:
+        for rival in grid[row.workload].values():
+            if rival is not row:
+                found = ratios.setdefault(rival.contestant.partition(",")[0], {})
+                found[row.workload] = max(found.get(row.workload, 0), row.median / rival.median)
+    return _table(
+        [f"{own[0].contestant}, as a ratio to", "rows", "geometric mean", "worst row"],
+        [
+            [
+                name,
+                str(len(found)),
+                f"{statistics.geometric_mean(found.values()):.2f}",
+                f"{max(found.values()):.2f}",
+            ]
+            for name, found in ratios.items()
+        ],
+    )
+
+
+def _stages(rows: Sequence[Row]) -> Iterator[str]:
+    def cells(row: Row) -> list[float]:
+        return [*row.figures["stages"].values(), row.median, row.figures["peak_memory"] / 2**20]
+
+    lines = [[row.workload, *(_figure(x, 1) for x in cells(row))] for row in rows]
+    if len(rows) > 1:
+        pairs = zip(cells(rows[-1]), cells(rows[0]), strict=True)
+        lines.append(["growth", *(f"{large / small:.1f}x" for large, small in pairs)])
+    return _table(["Compile stages, s", *rows[0].figures["stages"], "all", "peak, MiB"], lines)
+
+
+def _figure(value: float | None, unit: float) -> str:
+    if value is None:
+        return "-"
+    return f"{value * unit:.0f}" if value * unit >= 100 else f"{value * unit:.3g}"
+
+
+def _table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    if not rows:
+        return
+    widths = [max(map(len, column)) for column in zip(head, *rows, strict=True)]
+    for name, *cells in (head, ["-" * width for width in widths], *rows):
+        yield f"| {' | '.join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])} |"
+    yield ""

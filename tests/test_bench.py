@@ -1,0 +1,158 @@
+"""The benchmark harness. No test here depends on how long anything takes."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from refcompiler.testing import adapters
+from refcompiler.testing.outcomes import Outcome
+from refcompiler.testing.target import Target
+from refcompiler.testing.timing import arena, baselines, contestants, runs, tables
+from refcompiler.testing.timing.stopwatch import Stopwatch
+
+from .saved_runs import saved_run
+
+ROOT = Path(__file__).parents[1]
+CPU = torch.device("cpu")
+
+
+def rows(times, **fields):
+    return runs.rows_of(saved_run(times, **fields)["benchmarks"])
+
+
+def prepare(backend, workload):
+    what = {"module": "bench.workloads", "name": f"bench/{workload}", "door": "", "twice": True}
+    stopwatch = Stopwatch(adapters.load(backend), CPU)
+    result = stopwatch.run({"step": "prepare", "with": what})
+    stopwatch.run({"step": "finish", "with": {}})
+    return result
+
+
+def one_percent_off(gm, example_inputs):
+    return lambda *args: [y * 1.01 for y in gm(*args)]
+
+
+def test_a_wrong_backend_is_not_timed():
+    result = prepare(f"{__name__}:one_percent_off", "five_ops/float32")
+    assert (result.outcome, result.figures) == (Outcome.WRONG, {})
+
+
+def test_the_interrupted_model_has_pytorch_between_two_engines():
+    figures = prepare("refcompiler", "interrupted/float32").figures
+    assert (figures["segments"], figures["fallbacks"]) == (2, ["aten.lgamma.default"])
+    assert figures["executor"] == "simulator" and figures["compile_cached"] is not None
+
+
+def test_autocast_is_skipped_unless_claimed_but_has_its_reference():
+    assert prepare("aot_eager", "small_resnet/b1/autocast").outcome is Outcome.SKIPPED
+    assert prepare("eager", "small_resnet/b1/autocast").outcome is Outcome.PASSED
+
+
+def test_the_line_up_names_the_simulator_and_has_nobody_twice():
+    target = Target.choose("refcompiler", "cpu", ["min_block_size=2"])
+    field = contestants.line_up(target, True, ["inductor", "refcompiler"])
+    assert [who.label for who in field] == [
+        "pytorch",
+        "refcompiler-on-simulator,min_block_size=2",
+        "refcompiler-on-simulator,min_block_size=2+torch.compile",
+        *("inductor", "iree", "onnxruntime", "openvino", "refcompiler-on-simulator"),
+    ]
+
+
+def test_the_baseline_is_the_latest_run_of_the_same_kind(tmp_path):
+    times, notes = {("a", "pytorch"): 2, ("a", "mine"): 1}, []
+    saved = {
+        "0001": saved_run(times, "2026-02-01"),
+        "0002": saved_run(times, "2026-01-01"),
+        "other-gpu": saved_run(times, "2026-03-01", hardware="H200"),
+        "other-executor": saved_run(times, "2026-03-01", executor="simulator"),
+        "only-eager": saved_run({("a", "pytorch"): 2}, "2026-03-01"),
+        "broken": {"machine_info": {}},
+    }
+    for name, content in saved.items():
+        (tmp_path / f"{name}.json").write_text(json.dumps(content))
+    path, _ = baselines.latest(saved["0001"]["machine_info"], tmp_path, notes.append)
+    assert path.name == "0001.json" and len(notes) == 1 and "broken.json" in notes[0]
+
+
+def test_the_gate_follows_the_ratio_and_not_the_time():
+    def run(**pairs):
+        names = ("pytorch", "mine")
+        return rows({(k, name): x[i] for k, x in pairs.items() for i, name in enumerate(names)})
+
+    before = run(slow_day=(2, 1), worse=(2, 1), gone=(2, 1), left_out=(2, 1))
+    now = run(slow_day=(6, 3), worse=(1, 0.6), added=(1, 9))
+    changes = baselines.changes(before, now, lambda row: row.workload == "left_out")
+    assert [(str(change).partition("[")[2], change.fails(15)) for change in changes] == [
+        ("slow_day-mine]: 0.500 -> 0.500 (+0.0%)", False),
+        ("worse-mine]: 0.500 -> 0.600 (+20.0%)", True),
+        ("added-mine]: new", False),
+        ("gone-mine]: vanished", True),
+    ]
+
+
+def test_a_rival_counts_at_its_best_setting_in_each_row():
+    names = ("pytorch", "mine", "rival", "rival,fast=true")
+    times = {"a": (8, 1, 2, 4), "b": (8, 4, 8, 2)}
+    lines = tables.summary(rows({(k, x): times[k][i] for k in times for i, x in enumerate(names)}))
+    assert ["rival", "2", "1.00", "2.00"] in [line.replace("|", "").split() for line in lines]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda run: run["machine_info"].update(refcompiler_schema=2), "has schema 2"),
+        (lambda run: run["machine_info"].clear(), "did not write it"),
+        (lambda run: run.pop("datetime"), "lacks 'datetime'"),
+        (lambda run: run["benchmarks"][0]["stats"].update(median=0), "not a positive number"),
+        (lambda run: run["benchmarks"][0].update(group=None), "not text"),
+        (lambda run: run.update(benchmarks=[3]), "not subscriptable"),
+    ],
+)
+def test_a_bad_run_is_refused(tmp_path, damage, message):
+    damage(content := saved_run({("a", "pytorch"): 1}))
+    (tmp_path / "run.json").write_text(json.dumps(content))
+    with pytest.raises(runs.RunError, match=message):
+        runs.read(tmp_path / "run.json")
+
+
+@pytest.mark.parametrize(("answers", "load"), [([90, 40, 0], 0), ([90], 90), (["[N/A]"], 0)])
+def test_a_gpu_that_stays_busy_is_noticed(monkeypatch, answers, load):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: type("", (), {"uuid": 0}))
+    monkeypatch.setattr(subprocess, "check_output", lambda *_, **__: answers.pop(0))
+    monkeypatch.setattr(arena, "_IDLE_SECONDS", 600 if len(answers) > 1 else -1)
+    assert arena._other_load(torch.device("cuda")) == load
+
+
+def test_saving_comparing_and_the_gate(tmp_path):
+    def bench(*options):
+        fixed = ["-k", "five_ops", "--backend", "aot_eager", "--device", "cpu"]
+        command = [sys.executable, "-m", "pytest", ROOT / "bench", *fixed, *options]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+
+    first = bench("--benchmark-compare", "--bench-beside", "absent", "--bench-chart", "chart.svg")
+    assert first.returncode == 0 and "so nothing was compared" in first.stdout, first.stdout
+    assert "five_ops/float32</text>" in (tmp_path / "chart.svg").read_text()
+    (path,) = tmp_path.glob(".benchmarks/*/*/*.json")
+    content = json.loads(path.read_text())
+    reference, own = content["benchmarks"]
+    medians = own["stats"]["median"] / reference["stats"]["median"]
+    assert own["extra_info"]["ratio"] == pytest.approx(medians, rel=1e-4)
+    assert own["stats"]["median"] <= own["extra_info"]["p99"] <= own["stats"]["max"] * 1.0001
+
+    own["extra_info"]["ratio"] = 1e-9
+    content["benchmarks"].append({**own, "name": "test_latency[renamed]"})
+    path.write_text(json.dumps(content))
+    gated = bench("--bench-gate", "50")
+    failures = gated.stdout.partition("The gate of 50% failed:")[2]
+    assert gated.returncode == 1 and "2 passed" in gated.stdout, gated.stdout
+    assert "aot_eager]: 0.000 ->" in failures and "[renamed]: vanished" in failures
+
+    content["machine_info"]["hardware"] = "another"
+    path.write_text(json.dumps(content))
+    refused = bench(f"--benchmark-compare={path}")
+    assert refused.returncode == 4 and "its hardware is 'another'" in refused.stderr
