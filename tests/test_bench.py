@@ -1,14 +1,18 @@
 """The benchmark harness. No test here depends on how long anything takes."""
 
+import contextlib
+import gc
 import json
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
 import torch
 
-from refcompiler.testing import adapters
+from refcompiler.testing import adapters, own_adapter
+from refcompiler.testing.isolation import Worker
 from refcompiler.testing.outcomes import Outcome
 from refcompiler.testing.target import Target
 from refcompiler.testing.timing import arena, baselines, contestants, runs, tables
@@ -45,6 +49,28 @@ def test_the_interrupted_model_has_pytorch_between_two_engines():
     figures = prepare("refcompiler", "interrupted/float32").figures
     assert (figures["segments"], figures["fallbacks"]) == (2, ["aten.lgamma.default"])
     assert figures["executor"] == "simulator" and figures["compile_cached"] is not None
+
+
+class Watched(own_adapter.RefCompiler):
+    """Says, as its fallbacks, how many earlier modules are still in memory."""
+
+    def __init__(self):
+        self.earlier = weakref.WeakSet()
+
+    def compile(self, request):
+        gc.collect()
+        compiled, left = super().compile(request), {str(len(self.earlier)): ""}
+        self.earlier.update([request.module, compiled.run])
+        return adapters.Compiled(compiled.run, lambda: adapters.Placement(1, [], left))
+
+
+def test_a_finished_workload_is_freed_since_that_measures_its_memory():
+    what = {"module": "bench.workloads", "name": "bench/interrupted/float32", "door": ""}
+    with contextlib.closing(Worker(f"{__name__}:Watched", "cpu")) as worker:
+        for step, arguments in [("prepare", {**what, "twice": False}), ("finish", {})] * 2:
+            result, _ = worker.run({"step": step, "with": arguments}, 300)
+            assert result.outcome is Outcome.PASSED
+            assert step == "finish" or result.figures["fallbacks"] == ["0"]
 
 
 def test_autocast_is_skipped_unless_claimed_but_has_its_reference():

@@ -150,7 +150,7 @@ class CaseItem(pytest.Item):
     def _commands(self, outcome: Outcome) -> str:
         words = [f"{os.path.relpath(self.path)}::{self.name}", *target_of(self.config).arguments]
         given = self.config.getoption("expectations")
-        known = ["--expectations", str(given)] if given else []
+        known = [f"--expectations={given}"] if given else []
         rerun = f"Rerun: {shlex.join(['pytest', *words, *known])}"
         if not outcome.is_fault or self.job["name"] != self.name:  # a contract is no one graph
             return rerun

@@ -49,7 +49,8 @@ def serve(answers: TextIO, backend: str, device_name: str, *options: str) -> Non
         if damage := _damage(device):
             result = Result(Outcome.CRASHED, f"the GPU is unusable: {damage}\n\n{result.message}")
         sys.stdout.flush()
-        if len(sys.modules) > modules + 100:  # or the collector would walk them again and again
+        # Or the collector would walk them again and again. A frozen workload could not be freed.
+        if len(sys.modules) > modules + 100 and "step" not in job:
             modules = len(sys.modules)
             gc.collect()
             gc.freeze()
