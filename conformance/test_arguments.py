@@ -138,6 +138,10 @@ family(
                 "trilinear": None,
             }.items()
         },
+        "interpolate-antialias": lambda x: F.interpolate(x, 3, mode="bilinear", antialias=True),
+        "attention-wider-values": lambda x: F.scaled_dot_product_attention(
+            x[..., :4], -x[..., 4:], x
+        ),
         "grid_sample": lambda x: [
             F.grid_sample(x, x[:, :2].movedim(1, -1), "bilinear", padding, corners)
             for padding, corners in (("zeros", True), ("border", False))
@@ -159,6 +163,7 @@ REPEATED = torch.tensor([2, 0, 2, 2, 4])
 family(
     {
         "index_add": lambda x, i: x.index_add(0, i, x * x, alpha=-2),
+        "negative-indices": lambda x, i: x[i - 4],
         "index_put": lambda x, i: x.index_put((i - 5,), x * x, accumulate=True),
         "scatter_add": lambda x, i: x.scatter_add(0, i[:, None].expand(5, 3), x * x),
         "scatter_reduce": lambda x, i: [

@@ -1,11 +1,12 @@
 """Outputs have eager's dtypes, and 64-bit values keep all their bits."""
 
 import itertools
+import unittest
 
 import torch
 from torch import bfloat16, float16, float32, float64, int32, int64, nn
 
-from refcompiler.testing.cases import Cases, Net, Random
+from refcompiler.testing.cases import Case, Cases, Net, Random
 
 from .common import FLOATS, INTEGERS, quick_if
 
@@ -85,6 +86,34 @@ cases.add(
     Random(3, 8, dtype=float16),
     output_dtypes=[float32],
 )
+cases.add(
+    "widened-before-it-is-computed",
+    lambda x: (x.sum(1, dtype=float32), (x / 2000).softmax(1, dtype=float32).log()),
+    Random(3, 32, dtype=float16, within=(1e3, 6e4)),
+)
+cases.add(
+    "float16-norms-of-large-values",
+    lambda x: (x.norm(dim=1), x.std(1), nn.functional.layer_norm(x, [32])),
+    Random(3, 32, dtype=float16, within=(-900, 900)),
+)
+cases.add(
+    "bfloat16-beyond-float16", lambda x: x * 3 + x, Random(16, dtype=bfloat16, within=(1e9, 1e10))
+)
+cases.add("int32-wraps-around", lambda x: x * x + x, Random(16, dtype=int32, within=(2**20, 2**30)))
+cases.add(
+    "fractions-beside-integers",
+    lambda x: (x >= 1.5, x < 0.5, x.clamp(-2.5, 3.5)),
+    torch.arange(-4, 5, dtype=int32),
+)
+cases.add("integers-as-truth-values", lambda x: x.logical_and(x * 2), torch.arange(-4, 5))
+cases.add("cat-promotes", lambda *x: torch.cat(x), Random(4, dtype=int32), Random(4))
+# A cast has one right answer, so its bits are compared. The last two values overflow float16.
+cases.add(
+    "casts-round-to-even",
+    lambda x: (x.half(), x.bfloat16()),
+    torch.cat([1 + torch.arange(64) / 4096, torch.tensor([65519, 65520, -1e6])]),
+    observe=lambda results, x: [y.view(torch.int16) for y in results],
+)
 
 ON_SHORT_INTEGERS = {
     "wraps-around": lambda x: (x * x * x).float() / 2,
@@ -143,8 +172,14 @@ ON_INT64 = {
     "sum": torch.sum,
     "cumsum": lambda x: x.cumsum(0),
     "amax": lambda x: x.amax(),
+    "argmax": lambda x: (torch.cat([x - 1, x]).argmax(), torch.cat([x + 1, x]).argmin()),
     "cat": lambda x: torch.cat([x, x.int()]),
     "narrow": lambda x: x.int(),
+    "through-float": lambda x: (x.float(), (x >> 20).float().long()),
+    "made-in-the-graph": lambda x: (
+        x ^ torch.full_like(x, 2**53 + 1),
+        x ^ torch.arange(2**40, 2**40 + 6, device=x.device),
+    ),
     "remainder": lambda x: (x % 1_000_003, x % -7, x.fmod(2**53 - 1)),
     "power": lambda x: (x**3, x**21, 3 ** x.abs(), x ** (x % 40)),
     "bits": lambda x: (x & x.flip(0), x | 2**60, x ^ -2, ~x, x & (2**55 - 1)),
@@ -156,6 +191,15 @@ ON_INT64 = {
 }
 for name, function in ON_INT64.items():
     wide.add(f"int64/{name}", function, LARGE, segments=1, tier=quick_if(name in ("add", "sum")))
+
+
+def integer_product(case_id, device):
+    if device.type == "cuda":
+        raise unittest.SkipTest("eager has no integer matmul on CUDA")
+    return Case(case_id, torch.matmul, [Random(8, 8, dtype=int64, within=(2**27, 2**29))] * 2)
+
+
+wide.defer("int64/matmul", integer_product, "standard")
 
 ON_FLOAT64 = {
     "pointwise": lambda x: torch.tanh(x) * 3 - x,
@@ -176,6 +220,7 @@ wide.add(
     Random(8, dtype=float64),
     may_fall_back=True,
 )
+wide.add("float64/scalars", lambda x: x * 0.1 + 0.3, Random(8, dtype=float64), may_fall_back=True)
 wide.add(
     "float64/zero-dim-operand", torch.mul, Random(8), Random(dtype=float64), output_dtypes=[float32]
 )

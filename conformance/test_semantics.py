@@ -63,6 +63,16 @@ cases.add(
     Random(2, 3, 6, 6, then=lambda x: x.contiguous(memory_format=torch.channels_last)),
     segments=1,
 )
+ON_ANY_LAYOUT = {
+    "pools": lambda x: (F.max_pool2d(x, 2), F.avg_pool2d(x, 2)),
+    "norms": lambda x: (F.batch_norm(x, x[0, :, 0, 0], x[1, :, 0, 0].exp()), x.softmax(1)),
+    "sums": lambda x: (x.sum(1), x[:, :1].expand_as(x).sum(1), x[0, :, 0] @ x[1, :, 1].T),
+}
+for name, function in ON_ANY_LAYOUT.items():
+    channels_last = Random(2, 4, 6, 12, then=lambda x: x.movedim(3, 1))
+    cases.add(f"strides/channels-last-{name}", function, channels_last)
+cases.add("strides/transposed-factors", torch.matmul, *[Random(8, 8, then=torch.t)] * 2)
+cases.add("empty-truths", lambda x: (x.all(), x.any(), x.all(0)), Random(0, 3, dtype=torch.bool))
 cases.add(
     "strides/as_strided",
     lambda x: (x.T + 1)[1:].as_strided((3, 3), (2, 1), 1) * 2,

@@ -23,9 +23,14 @@ cases.add(
     Random(9, dtype=torch.int64, within=(LONG - 99, LONG)),
     Random(LONG, 2),
 )
+cases.add("scans", lambda x: (x.cumsum(1), x.topk(3).values, x.sort().values), Random(2, 1031))
+cases.add("layer_norm", lambda x: F.layer_norm(x, x.shape[1:]), Random(3, 4099))
+cases.add("attention", F.scaled_dot_product_attention, *[Random(1, 2, 259, 16)] * 3)
+cases.add("cat-of-many", lambda x: torch.cat([x * n for n in range(1, 19)]), Random(3))
 cases.add("matmul", torch.matmul, Random(131, 1031), Random(1031, 67))
 cases.add("convolution", F.conv2d, Random(33, 3, 35, 37), Random(17, 3, 7, 7))
 cases.add("counts", lambda x: (x.sum(), x.cumsum(0)[-1]), Random(2 * LONG, dtype=torch.bool))
+cases.add("any-of-many", lambda x: (x.any(1), x.all(1)), torch.ones(2, 2**16, dtype=torch.bool))
 cases.add("int32-sum", torch.sum, Random(1031, dtype=torch.int32, within=(2**29, 2**31 - 1)))
 
 # With terms of one sign, a running sum in the short type soon stops growing.

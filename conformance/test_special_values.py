@@ -94,6 +94,25 @@ family(
     observe=lambda result, x: (result[0], x.flatten()[result[1]]),
 )
 
+cases.add("comparisons", each("eq ne lt le gt ge"), EDGES[:, None], EDGES)
+cases.add("with-itself", lambda x: (x - x, x / x, x == x), EDGES)
+cases.add(
+    "where-hides-them",
+    lambda x: (torch.where(x.isfinite(), x, x.sign()), torch.where(x > 0, x.log(), x)),
+    EDGES[1:],
+)
+cases.add("as-truth-values", lambda x: (x.bool(), x.logical_and(x.flip(0))), EDGES)
+# One NaN, which only the results that read it may show.
+ONE_NAN = torch.arange(64.0).sub(20).index_fill(0, torch.tensor(11), NAN).view(8, 8) / 8
+SPREADS = {
+    "reductions": lambda x: (x.max(), x.min(), x.amin(1), x.mean(0)),
+    "products": lambda x: (x @ x[5:].T, F.linear(x, x[4:])),
+    "convolution": lambda x: F.conv2d(x[None, None], x[None, None, 4:6, :2]),
+}
+for name, function in SPREADS.items():
+    cases.add(f"one-nan/{name}", function, ONE_NAN)
+cases.add("fill-with-infinity", lambda x: x.masked_fill(x > 0, -INF), Random(16))
+
 for name in ("expm1", "log1p", "sinh", "tanh", "asinh", "atanh", "erf", "elu"):
     for size in (1e-10, 1e-4):
         cases.add(f"tiny/{name}/{size}", each(name), Random(64, within=(-size, size)))
@@ -107,6 +126,9 @@ for size in (1e4, 1e10, 1e38):
             Random(256, within=(-size, size)),
             Random(256, within=(-divisor, divisor)),
         )
+cases.add("tiny/exp", lambda x: x.exp().log(), Random(64, within=(-80, -20)))
+cases.add("tiny/std", lambda x: x.std(1), Random(4, 16, within=(-1e-6, 1e-6)))
+cases.add("huge/abs", each("abs neg relu"), Random(64, within=(-1e38, 1e38)))
 cases.add("huge/hypot", torch.hypot, *[Random(64, within=(1e30, 1e38))] * 2)
 cases.add("huge/variance-about-a-large-mean", torch.var, Random(256, within=(1e4, 1e4 + 1)))
 cases.add("huge/logsumexp", lambda x: x.logsumexp(1), Random(4, 16, within=(-1e4, 1e4)))

@@ -192,6 +192,26 @@ def relu_drops_nan(op, x, **_):
     return torch.where(x > 0, x, 0)
 
 
+@replacing("where", "special-values/where-hides-them")
+def where_by_multiplying(op, condition, x, y):
+    return condition * x + ~condition * y
+
+
+@replacing("masked_fill", "special-values/fill-with-infinity")
+def finite_stand_in_for_infinity(op, x, mask, value):
+    return op(x, mask, max(value, -1e9))
+
+
+@replacing("sub", "special-values/with-itself")
+def difference_with_itself_is_zero(op, x, y, **kwargs):
+    return torch.zeros_like(x) if x is y else op(x, y, **kwargs)
+
+
+@replacing("bfloat16", "dtypes/casts-round-to-even")
+def bfloat16_by_truncation(op, x):
+    return op((x.view(torch.int32) & -(2**16)).view(torch.float32))
+
+
 @replacing("maximum", "operators/nan-and-inf/maximum/float32")
 def maximum_drops_nan(op, x, y):
     return torch.fmax(x, y)

@@ -117,6 +117,8 @@ def test_expectations_under_xdist(suite, tmp_path):
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 @pytest.mark.parametrize("how", ["SIGINT", "SIGKILL"])
 def test_an_interrupted_run_leaves_a_valid_report(suite, tmp_path, how):
+    # A shell starts a background job with SIGINT ignored, and its children would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     run = suite({"first": 6, "hang": 3, "never": 6})
     while not (tmp_path / "hanging").exists():
         assert run.poll() is None, run.communicate()[0]
