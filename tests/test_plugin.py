@@ -138,7 +138,7 @@ def test_an_interrupted_run_leaves_a_valid_report(suite, tmp_path, how):
         ),
         (["--shard", "0/2"], "--shard: the shard '0/2' is not like 2/4"),
         (["--device", "cuda:99"], "--device cuda:99: PyTorch sees"),
-        (["--expectations", "missing.txt"], "cannot read the expectations in missing.txt"),
+        (["--expectations", "missing.txt"], "missing.txt: [Errno 2] No such file"),
     ],
 )
 def test_a_bad_option_is_a_usage_error(suite, options, message):

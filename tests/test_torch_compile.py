@@ -49,7 +49,8 @@ def test_import_registers_names_and_loads_no_tensorrt(tmp_path):
         "loaded = [name for name in sys.modules if name.startswith(('tensorrt', 'pytest'))]\n"
         "print(sorted(names), loaded, torch.cuda.is_initialized())"
     )
-    assert python(script, tmp_path) == "['refcompiler', 'tensorrt', 'torch_tensorrt'] [] False"
+    names = ["refcompiler", "refcompiler_iree", "tensorrt", "torch_tensorrt"]
+    assert python(script, tmp_path) == f"{names} [] False"
     (tmp_path / "torch_tensorrt.py").touch()
     assert python(script, tmp_path) == "['refcompiler'] [] False"
 
