@@ -67,6 +67,22 @@ def test_a_long_sum_of_one_sign_may_be_taken_one_by_one_but_must_be_whole(name):
     assert tail_lost.startswith("wrong")
 
 
+def test_a_norm_about_a_large_mean_may_sum_one_by_one_but_not_in_one_pass():
+    def norm(x, variance):
+        centred = x - torch.tensor(x.numpy().cumsum(1)[:, -1:]) / 64
+        return centred / (variance(x, centred) + 1e-5).sqrt()
+
+    def two_passes(x, centred):
+        return centred.square().mean(1, True)
+
+    def one_pass(x, centred):
+        return (x.square().mean(1, True) - x.mean(1, True).square()).abs()
+
+    model, x = nn.LayerNorm(64, elementwise_affine=False), Random(4, 64, within=(1e3, 1e3 + 1))
+    assert judge(model, lambda x: norm(x, two_passes), x) == "passed: "
+    assert judge(model, lambda x: norm(x, one_pass), x).startswith("wrong")
+
+
 def one_element_off(x):
     result = x.sin()
     result[3, 5] += 3e-5

@@ -52,7 +52,7 @@ def test_import_registers_names_and_loads_no_tensorrt(tmp_path):
     names = ["refcompiler", "refcompiler_iree", "tensorrt", "torch_tensorrt"]
     assert python(script, tmp_path) == f"{names} [] False"
     (tmp_path / "torch_tensorrt.py").touch()
-    assert python(script, tmp_path) == "['refcompiler'] [] False"
+    assert python(script, tmp_path) == f"{names[:2]} [] False"
 
 
 @pytest.mark.parametrize("name", ["refcompiler", "tensorrt", "torch_tensorrt"])

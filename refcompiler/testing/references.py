@@ -16,6 +16,7 @@ _PRODUCT = re.compile(
 )
 _SUM = re.compile(r"^(nan|cum)?sum$|^mean$|^(var|std)(_mean)?$|^trace$|avg_pool")
 _HOLDS_A_SUM = re.compile(r"softmax|logsumexp|(^|_)norm($|_)|_loss")
+_CENTRES = re.compile(r"(layer|group)_norm$")
 
 FLOAT32_ROUNDOFF = 2.0**-24
 
@@ -80,6 +81,8 @@ class Float64(TorchDispatchMode):
             size = min(self.noise.roundoff, FLOAT32_ROUNDOFF) * math.sqrt(terms) / 2
             if is_product and self.noise.half_accumulation:
                 size = _half_sum_noise(terms)
+            if _CENTRES.search(name):  # it subtracts that sum, which magnifies the error
+                result = func(self._jitter(args[0], size), *args[1:], **kwargs)
             result = pytree.tree_map_only(_is_float, lambda x: self._jitter(x, size), result)
         return pytree.tree_map(widen, result)
 
