@@ -54,7 +54,10 @@ def normed():
 def add_to(
     cases, name, model, *args, outputs, lows=(float16, bfloat16), quick=False, rules=None, **fields
 ):
-    slow = name.startswith("models/")
+    # Each rule is the same code for either short float, and whole models are slow.
+    usual = lows if name.startswith(("protected/", "region/")) else lows[:1]
+    if name in ("models/mobilenet", "models/vit", "models/gpt2"):
+        usual = ()
     for low in lows:
         options = {f"autocast_{rule}": value for rule, value in (rules or {}).items()}
         cases.add(
@@ -63,6 +66,6 @@ def add_to(
             *args,
             options={"enable_autocast": True, "autocast_low_precision_type": low, **options},
             output_dtypes=[low if dtype is LOW else dtype for dtype in outputs],
-            tier="full" if slow and low != lows[0] else quick_if(quick and low == lows[0]),
+            tier=quick_if(quick and low == lows[0]) if low in usual else "full",
             **fields,
         )

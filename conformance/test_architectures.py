@@ -98,11 +98,11 @@ for name, (arguments, inputs, tier) in {
     "t5": (("T5Model", {**T5, "use_cache": False}, DECODED), [IDS, tokens(2, 4)], "standard"),
     "whisper-encoder": (("WhisperModel", WHISPER, (), "encoder"), [(2, 8, 20)], "standard"),
     "bert": (("BertModel", TEXT, MASKED), [IDS, MASK], "standard"),
-    "roberta": (("RobertaModel", TEXT, MASKED), [IDS, MASK], "standard"),
+    "roberta": (("RobertaModel", TEXT, MASKED), [IDS, MASK], "full"),
     "deberta-v2": (
         ("DebertaV2Model", {**TEXT, "relative_attention": True, "pos_att_type": ["c2p", "p2c"]}),
         [IDS],
-        "standard",
+        "full",
     ),
     "gpt2": (("GPT2LMHeadModel", {**TEXT, "use_cache": False}), [IDS], "standard"),
     "mistral": (
@@ -125,7 +125,7 @@ for name, (arguments, inputs, tier) in {
     "segformer": (
         ("SegformerModel", {**STAGES, **SEGFORMER, "sr_ratios": [2, 1]}),
         [(1, 3, 32, 32)],
-        "standard",
+        "full",
     ),
 }.items():
     hugging_face(name, partial(Transformer, *arguments), *inputs, tier=tier)

@@ -81,7 +81,10 @@ LAYERS = {
 }
 for name, (build, shape) in LAYERS.items():
     for dtype in FLOATS:
-        tier = quick_if(name in ("linear", "conv2d-norm", "layer_norm") and dtype == torch.float16)
+        is_basic = name in ("linear", "conv2d-norm", "layer_norm")
+        tier = quick_if(is_basic and dtype == torch.float16)
+        if dtype == torch.bfloat16 and not is_basic:
+            tier = "full"
         if name in ("lstm", "gru", "rnn") and dtype != torch.float32:
             tier = "full"
         cases.add(

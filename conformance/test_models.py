@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from refcompiler.testing import zoo
-from refcompiler.testing.cases import TIERS, Cases, Dynamic, Guarded, Net, Random
+from refcompiler.testing.cases import Cases, Dynamic, Guarded, Net, Random
 
 from .common import FLOATS
 
@@ -39,16 +39,23 @@ MODELS = {
     "bert": (partial(zoo.Bert, 8, 32, **TRANSFORMER), tokens),
     "gpt2": (partial(zoo.GPT2, 8, 32, **TRANSFORMER), tokens),
 }
+TIERS = {
+    **{f"{name}/static/float16": "quick" for name in MODELS},
+    **{f"{name}/static/float32": "standard" for name in MODELS},
+    **dict.fromkeys(
+        ["bert/static/bfloat16", "bert/dynamic/float16", "resnet/dynamic/float16"], "standard"
+    ),
+}
 for name, (build, inputs) in MODELS.items():
     for dtype in FLOATS:
         for shapes in ("static", "dynamic"):
-            tier = "quick" if shapes == "static" else "standard"
+            label = f"{name}/{shapes}/{dtype}".replace("torch.", "")
             cases.add(
-                f"{name}/{shapes}/{dtype}",
+                label,
                 Net(build, dtype),
                 inputs(dtype, shapes == "dynamic"),
                 segments=1,
-                tier=tier if dtype == torch.float16 else TIERS[TIERS.index(tier) + 1],
+                tier=TIERS.get(label, "full"),
             )
 
 FULL_SIZE = {

@@ -68,6 +68,14 @@ def make(op_name, dtype_name, name, case_id, device):
     return Case(case_id, function, tensors, observe=observe)
 
 
+# These round nothing, so a short float adds little.
+ONLY_MOVES = re.compile(
+    r"split|stack|atleast|flip|view|reshape|squeeze|transpose|permute|expand|chunk|narrow|movedim"
+    r"|conj|resolve|diag|broadcast|unbind|ravel|flatten|roll|rot90|^tile|^m?[TH]$|dropout|empty"
+    r"|^new_|_like|shuffle|contiguous|clone|positive|real|as_strided|unfold|resize"
+)
+
+
 def standard(op_name, by_dtype):
     """A sample in float32, one in a short float, and one in an integer or bool, picked by hash."""
 
@@ -77,8 +85,10 @@ def standard(op_name, by_dtype):
         return is_trivial, is_huge, opinfo.digest("/".join((op_name, *pair)))
 
     groups = [["float32"], ["float16", "bfloat16"], ["int32", "int64", "bool"]]
-    if re.search(r"_loss$|_copy$|^__r|unpool|grid_sampler", op_name):  # aliases, or seldom compiled
+    if re.search(r"_loss$|_copy$|^_|^special|unpool|grid_sampler", op_name):  # seldom compiled
         groups = groups[:1]
+    elif ONLY_MOVES.search(op_name):
+        groups = groups[::2]
     candidates = [[(d, name) for d in group for name in by_dtype.get(d, ())] for group in groups]
     return {min(pairs, key=priority) for pairs in candidates if pairs}
 

@@ -29,10 +29,9 @@ def each(names):
 
 def family(table, *operands, observe=None):
     for name, function in table.items():
-        for dtype in (torch.float32, torch.float16):
-            cases.add(
-                f"{name}/{dtype}", function, *(x.to(dtype) for x in operands), observe=observe
-            )
+        for dtype, tier in ((torch.float32, "standard"), (torch.float16, "full")):
+            given = (x.to(dtype) for x in operands)
+            cases.add(f"{name}/{dtype}", function, *given, observe=observe, tier=tier)
 
 
 family(
