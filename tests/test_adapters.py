@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import re
 import subprocess
 import sys
 
@@ -9,7 +10,7 @@ import pytest
 import torch
 
 from refcompiler.errors import OptionError
-from refcompiler.testing import adapters, catalog, runner
+from refcompiler.testing import adapters, catalog, expectations, runner
 from refcompiler.testing.backend_options import parse_options
 from refcompiler.testing.cases import Case, Dynamic, Random
 from refcompiler.testing.outcomes import Outcome
@@ -141,3 +142,16 @@ def test_a_slice_of_each_backend_meets_its_expectations(backend, tmp_path):
     content = json.loads(report.read_text())
     assert {"passed", "wrong"} <= content["totals"].keys() and "skipped" not in content["totals"]
     assert (content["stale"], content["unobserved"]) == ([], ["segments"])
+
+
+@pytest.mark.parametrize("backend", [*SLICES, "torch_tensorrt"])
+def test_each_documented_fault_is_in_the_expectations(backend):
+    folder = catalog.suite_folder()
+    page = (folder.parent / "docs" / "results.md").read_text(encoding="utf-8")
+    sections = {re.sub(r"\W", "", x.partition("\n")[0]).lower(): x for x in page.split("\n## ")}
+    listed = re.findall(r"\| `(\S+/\S+)` \|$", sections[backend.replace("_", "")], re.MULTILINE)
+    facts = {"device": "cuda" if backend == "torch_tensorrt" else "cpu"}
+    known = expectations.read(folder / "expectations" / f"{backend}.txt", facts)
+    faults = {key for key in known if known[key].outcome in (Outcome.WRONG, Outcome.CRASHED)}
+    assert listed and set(listed) - faults == set()
+    assert set(known) - {entry.id for entry in catalog.entries_in(folder)} == set()

@@ -1,11 +1,12 @@
 """Reading and merging reports."""
 
 import json
+from pathlib import Path
 
 import pytest
 
 from refcompiler import cli
-from refcompiler.testing import merging, summary
+from refcompiler.testing import merging, scoreboard, summary
 
 # As the first release wrote it.
 OLDEST = {
@@ -93,4 +94,15 @@ def test_the_summary_by_area():
         "a         3       2        .      1    66%",
         "long      1       .        1      .     0%",
         "all       4       2        1      1    50%",
+    ]
+
+
+def test_runs_of_one_backend_get_the_shortest_labels_that_differ(tmp_path):
+    other = {**OLDEST["environment"], "device": "cuda", "torch": "2.11.0"}
+    headers = [{"executor": "gpu", "environment": other}, {}, {"backend_options": ["fast=1"]}]
+    paths = [write(tmp_path, f"{index}.json", **header) for index, header in enumerate(headers)]
+    assert scoreboard.labels([merging.read(Path(path)) for path in paths]) == [
+        "mine (executor gpu)",
+        "mine (executor mine, options none)",
+        "mine (executor mine, options fast=1)",
     ]

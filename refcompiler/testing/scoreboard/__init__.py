@@ -18,14 +18,18 @@ from refcompiler.testing.timing.runs import Run
 
 
 def labels(reports: Sequence[Content]) -> list[str]:
-    """Each backend's name, with whatever tells it from another report of that name."""
+    """Each backend's name, with enough to tell it from another report of that name."""
     facts = [identity(report) for report in reports]
     names = []
     for own in facts:
-        rivals = [other for other in facts if other["backend"] == own["backend"]]
-        keys = [key for key in own if any(other.get(key) != own[key] for other in rivals)]
-        detail = ", ".join(f"{key.removeprefix('backend_')} {own[key] or 'none'}" for key in keys)
-        names.append(f"{own['backend']} ({detail})" if detail else own["backend"])
+        rivals, details = [other for other in facts if other["backend"] == own["backend"]], []
+        for key in dict.fromkeys(["executor", *own]):
+            if len(alike := [other for other in rivals if other.get(key) == own[key]]) < len(
+                rivals
+            ):
+                rivals = alike
+                details.append(f"{key.removeprefix('backend_')} {own[key] or 'none'}")
+        names.append(f"{own['backend']} ({', '.join(details)})" if details else own["backend"])
     return names
 
 
