@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from bench import workloads
+from refcompiler.errors import OptionError
 from refcompiler.testing import adapters, own_adapter
 from refcompiler.testing.isolation import Worker
 from refcompiler.testing.outcomes import Outcome
@@ -89,6 +91,21 @@ def test_the_line_up_names_the_simulator_and_has_nobody_twice():
     ]
 
 
+@pytest.mark.parametrize(("text", "message"), [("nope", "unknown backend"), ("", "expected NAME")])
+def test_a_backend_that_is_asked_for_must_exist(text, message):
+    with pytest.raises(OptionError, match=message):
+        contestants.line_up(Target.choose("eager", "cpu", []), False, [text])
+
+
+def test_a_usual_peer_that_is_missing_is_skipped():
+    case = workloads.workloads.by_id["bench/five_ops/float32"]
+    workload = arena.Workload(workloads.__name__, case, case.id)
+    missing = contestants.Contestant("missing", contestants.PEER, "missing")
+    with contextlib.closing(arena.Arena(CPU, {workload: [missing]}, arena.Effort(turns=1))) as ring:
+        result = ring.result(workload, missing)
+    assert result.outcome is Outcome.SKIPPED and "unknown backend 'missing'" in result.message
+
+
 def test_the_baseline_is_the_latest_run_of_the_same_kind(tmp_path):
     times, notes = {("a", "pytorch"): 2, ("a", "mine"): 1}, []
     saved = {
@@ -160,7 +177,7 @@ def test_saving_comparing_and_the_gate(tmp_path):
         command = [sys.executable, "-m", "pytest", ROOT / "bench", *fixed, *options]
         return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
 
-    first = bench("--benchmark-compare", "--bench-beside", "absent", "--bench-chart", "chart.svg")
+    first = bench("--benchmark-compare", "--bench-chart", "chart.svg")
     assert first.returncode == 0 and "so nothing was compared" in first.stdout, first.stdout
     assert "five_ops/float32</text>" in (tmp_path / "chart.svg").read_text()
     (path,) = tmp_path.glob(".benchmarks/*/*/*.json")

@@ -14,8 +14,14 @@ from refcompiler.testing.timing.runs import Row
 _COLUMNS = 2
 
 
-@rc_context({"text.parse_math": False, "svg.fonttype": "none", "font.size": 9})
 def write(path: Path, rows: Sequence[Row], title: str) -> None:
+    picture = io.BytesIO()
+    with rc_context({"text.parse_math": False, "svg.fonttype": "none", "font.size": 9}):
+        _draw(rows, title).savefig(picture, format=path.suffix[1:])
+    replace_file(path, picture.getvalue())
+
+
+def _draw(rows: Sequence[Row], title: str) -> Figure:
     """One panel for each workload, since their times lie orders of magnitude apart."""
     grid, names = tables.latencies(rows), tables.contestants(rows)
     lines = -(-len(grid) // _COLUMNS)
@@ -31,6 +37,4 @@ def write(path: Path, rows: Sequence[Row], title: str) -> None:
         panel.spines[["top", "right", "bottom"]].set_visible(False)
     for panel in panels[len(grid) :]:
         panel.set_visible(False)
-    picture = io.BytesIO()
-    figure.savefig(picture, format=path.suffix[1:])
-    replace_file(path, picture.getvalue())
+    return figure

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from refcompiler.errors import OptionError
 from refcompiler.testing.adapters import TORCH_COMPILE
-from refcompiler.testing.backend_options import parse_options
 from refcompiler.testing.target import Target
 
 REFERENCE, TESTED, PEER = "reference", "tested", "peer"
@@ -42,16 +41,18 @@ def line_up(target: Target, with_peers: bool, beside: Sequence[str]) -> list[Con
     if with_peers and TORCH_COMPILE in target.adapter.doors[1:]:
         label = f"{own.label}+torch.compile"
         found.append(dataclasses.replace(own, label=label, role=PEER, door=TORCH_COMPILE))
-    for text in (*(_PEERS[target.device.type] if with_peers else ()), *beside):
+    # The usual peers are not loaded here, since one that is missing is only skipped.
+    usual = map(str.split, _PEERS[target.device.type] if with_peers else ())
+    peers = [Contestant(_label(name, rest), PEER, name, tuple(rest)) for name, *rest in usual]
+    for text in beside:
         try:
             backend, *options = shlex.split(text)
         except ValueError:
             raise OptionError(f"--bench-beside {text!r}: expected NAME [KEY=VALUE ...]") from None
-        parse_options(options)
-        # Of the included adapters, only ours can run on something other than its name says.
-        simulated = "-on-simulator" * (backend == "refcompiler" and target.device.type == "cpu")
-        peer = Contestant(_label(backend + simulated, options), PEER, backend, tuple(options))
-        if all((x.backend, x.options) != (backend, peer.options) for x in found):
+        other = Target.choose(backend, str(target.device), options)
+        peers.append(dataclasses.replace(tested(other), role=PEER))
+    for peer in peers:
+        if all(x.label != peer.label for x in found):
             found.append(peer)
     return found
 
