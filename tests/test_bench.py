@@ -171,7 +171,9 @@ def test_a_gpu_that_stays_busy_is_noticed(monkeypatch, answers, load):
     assert arena._other_load(torch.device("cuda")) == load
 
 
-def test_saving_comparing_and_the_gate(tmp_path):
+def test_saving_comparing_and_the_gate(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # which would turn timing off
+
     def bench(*options):
         fixed = ["-k", "five_ops", "--backend", "aot_eager", "--device", "cpu"]
         command = [sys.executable, "-m", "pytest", ROOT / "bench", *fixed, *options]
