@@ -1,53 +1,9 @@
-"""Eager, with one subtle fault each. All but the adapters at the end are plain callables.
-
-Try one with `pytest conformance/ --backend tests.broken_backends:ignored_alpha`.
-"""
-
-import itertools
+"""Backends that get one op wrong."""
 
 import torch
 import torch.nn.functional as F
-from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
-from refcompiler.testing.adapters import Adapter, Compiled, Placement
-
-CAUGHT_BY = {}  # each backend's name, and a case of the standard tier that catches it
-
-
-def broken(case_id):
-    def register(backend):
-        CAUGHT_BY[backend.__name__] = case_id
-        return backend
-
-    return register
-
-
-def replacing(names, case_id):
-    """Decorates `fault(op, *args, **kwargs)`, which stands in for the named torch functions."""
-
-    def decorate(fault):
-        class Mode(TorchFunctionMode):
-            def __torch_function__(self, op, types, args=(), kwargs=None):
-                if op.__name__.strip("_") in names.split():
-                    return fault(op, *args, **kwargs or {})
-                return op(*args, **kwargs or {})
-
-        def backend(gm, example_inputs):
-            def run(*args):
-                with Mode():
-                    return gm(*args)
-
-            return run
-
-        backend.__name__ = fault.__name__
-        return broken(case_id)(backend)
-
-    return decorate
-
-
-def each_tensor(function, values):
-    return pytree.tree_map_only(torch.Tensor, function, values)
+from .making import replacing
 
 
 def without(kwargs, name):
@@ -284,14 +240,6 @@ def integers_summed_in_32_bits(op, x, *args, **kwargs):
     return total.int().long() if x.dtype == torch.int32 and not kwargs else total
 
 
-@broken("64-bit/float64/pointwise")
-def float64_demoted(gm, example_inputs):
-    def demote(x):
-        return x.float().double() if x.dtype == torch.float64 else x
-
-    return lambda *args: each_tensor(demote, gm(*args))
-
-
 # Dtypes and shapes.
 
 
@@ -303,11 +251,6 @@ def sum_keeps_int32(op, x, *args, **kwargs):
 @replacing("mul", "dtypes/zero-dim-operands/float16")
 def zero_dim_operand_promotes(op, x, y):
     return op(x.to(torch.promote_types(x.dtype, y.dtype)) if torch.is_tensor(y) else x, y)
-
-
-@broken("semantics/zero-dim")
-def scalars_become_vectors(gm, example_inputs):
-    return lambda *args: each_tensor(torch.atleast_1d, gm(*args))
 
 
 @replacing("tanh", "sizes/pointwise")
@@ -323,43 +266,7 @@ def indices_in_16_bits(op, indices, *args, **kwargs):
     return op(indices % 2**16, *args, **kwargs)
 
 
-@broken("dynamic/size-as-factor/float32")
-def baked_in_shape(gm, example_inputs):
-    sizes = {i: x.node.hint for i, x in enumerate(example_inputs) if isinstance(x, torch.SymInt)}
-    return lambda *args: gm(*(sizes.get(i, x) for i, x in enumerate(args)))
-
-
-@broken("dynamic/pointwise/float32")
-def one_compilation_for_each_shape(gm, example_inputs):
-    for x in example_inputs:
-        if isinstance(x, torch.SymInt):
-            int(x)
-    return gm.forward
-
-
-# Memory and state.
-
-
-@broken("operators/add/float32")
-def reused_output_buffer(gm, example_inputs):
-    buffers = {}
-
-    def run(*args):
-        keyed = [((i, y.shape), y) for i, y in enumerate(gm(*args))]
-        return [buffers.setdefault(key, y).copy_(y) for key, y in keyed]
-
-    return run
-
-
-@broken("calls/earlier_outputs_survive")
-def ring_of_output_buffers(gm, example_inputs):
-    ring = itertools.cycle([reused_output_buffer(gm, example_inputs) for _ in range(8)])
-    return lambda *args: next(ring)(*args)
-
-
-@broken("semantics/mutation/input")
-def lost_mutation(gm, example_inputs):
-    return lambda *args: gm(*each_tensor(torch.clone, args))
+# Memory.
 
 
 @replacing("relu", "operators/relu/float32")
@@ -367,119 +274,6 @@ def input_used_as_scratch(op, x, **_):
     return x.relu_().clone()
 
 
-@broken("semantics/strides/transposed")
-def ignored_strides(gm, example_inputs):
-    def as_if_contiguous(x):
-        return x if 0 in x.stride() else x.as_strided(x.shape, x.new_empty(x.shape).stride())
-
-    return lambda *args: gm(*each_tensor(as_if_contiguous, args))
-
-
-@broken("semantics/strides/offset")
-def ignored_storage_offset(gm, example_inputs):
-    return lambda *args: gm(*each_tensor(lambda x: x.as_strided(x.shape, x.stride(), 0), args))
-
-
-@broken("graph-breaks/view-after-break")
-def outputs_made_contiguous(gm, example_inputs):
-    return lambda *args: each_tensor(torch.Tensor.contiguous, gm(*args))
-
-
-@broken("semantics/aliasing/returns-a-view")
-def views_copied(gm, example_inputs):
-    return lambda *args: each_tensor(torch.clone, gm(*args))
-
-
 @replacing("clone", "semantics/aliasing/neutral-ops-copy")
 def clone_dropped(op, x, **_):
     return x
-
-
-@broken("calls/overlapping_arguments")
-def arguments_assumed_apart(gm, example_inputs):
-    def run(*args):
-        copies = each_tensor(torch.clone, args)
-        outputs = gm(*copies)
-        for given, copy in zip(args, copies, strict=True):
-            if torch.is_tensor(copy) and copy._version:
-                given.copy_(copy)
-        return outputs
-
-    return run
-
-
-@broken("calls/one_tensor_with_new_values")
-def results_cached_by_address(gm, example_inputs):
-    cache = {}
-
-    def run(*args):
-        key = tuple(each_tensor(torch.Tensor.data_ptr, args))
-        return each_tensor(torch.clone, cache.setdefault(key, (gm(*args), args))[0])
-
-    return run
-
-
-@broken("weights/changed_by_0_load_state_dict")
-def weights_frozen(gm, example_inputs):
-    frozen = {i: x.clone() for i, x in enumerate(example_inputs) if type(x) is torch.nn.Parameter}
-    return lambda *args: gm(*(frozen.get(i, x) for i, x in enumerate(args)))
-
-
-@broken("calls/each_call_draws_anew")
-def random_seed_frozen(gm, example_inputs):
-    def run(*args):
-        with torch.random.fork_rng():
-            torch.manual_seed(1)
-            return gm(*args)
-
-    return run
-
-
-@broken("calls/many_calls")
-def wrong_once_warm(gm, example_inputs):
-    calls = itertools.count()
-    return lambda *args: gm(*args) if next(calls) < 100 else [y.half().to(y) for y in gm(*args)]
-
-
-# Accounts of where ops ran. Only an adapter can give one.
-
-
-class Partitioning(Adapter):
-    """Runs eager, and tells the truth of a compiler that accelerates all but the excluded ops."""
-
-    name = "partitioning"
-    doors = ("export",)
-    reports_segments = forced_fallback = True
-
-    def compile(self, request):
-        graph = torch.export.export(request.module, request.args).graph
-        ops = [str(node.target) for node in graph.nodes if node.op == "call_function"]
-        excluded = {op.removeprefix("torch.ops.") for op in self.exclusions(request)}
-        runs = itertools.groupby(ops, excluded.__contains__)
-        segments = self.cut([list(run) for is_excluded, run in runs if not is_excluded])
-        fallbacks = dict.fromkeys(excluded.intersection(ops), "excluded")
-        return Compiled(request.module, lambda: Placement(1, segments, fallbacks))
-
-    def exclusions(self, request):
-        return request.options.get("torch_executed_ops", ())
-
-    def cut(self, segments):
-        return segments
-
-
-@broken("segments/fast/chain")
-class WrongSegmentCount(Partitioning):
-    def cut(self, segments):
-        return [[op for segment in segments for op in segment]]
-
-
-@broken("segments/fast/chain")
-class IgnoredExclusion(Partitioning):
-    def exclusions(self, request):
-        return ()
-
-
-@broken("operators/add/float32")
-class SegmentsClaimedButNotShown(Partitioning):
-    def compile(self, request):
-        return Compiled(request.module)

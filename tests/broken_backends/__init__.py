@@ -1,0 +1,9 @@
+"""Eager, with one subtle fault each. All but those in `placements` are plain callables.
+
+Try one with `pytest conformance/ --backend tests.broken_backends:ignored_alpha`.
+"""
+
+from .calls import *  # noqa: F403
+from .making import CAUGHT_BY as CAUGHT_BY
+from .ops import *  # noqa: F403
+from .placements import *  # noqa: F403
