@@ -17,6 +17,7 @@ def row_name(case, point):
 
 
 def pytest_generate_tests(metafunc):
+    contestants = line_up(metafunc.config)
     rows = [
         pytest.param(
             Workload(workloads.__name__, case, case.id),
@@ -26,7 +27,7 @@ def pytest_generate_tests(metafunc):
         )
         for case in workloads.ON_DEVICE[target_of(metafunc.config).device.type]
         for point in points_of(case)
-        for contestant in line_up(metafunc.config)
+        for contestant in contestants
     ]
     metafunc.parametrize(("workload", "point", "contestant"), rows)
 

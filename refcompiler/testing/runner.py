@@ -138,7 +138,7 @@ def _through(
             raise Wrong(f"compiling changed {name} in the caller's module")
     breaks = torch._dynamo.utils.counters["graph_break"]
     breaks.clear()
-    _check_calls(case, compiled, oracle, device, adapter.reuses_outputs)
+    check_calls(case, compiled, oracle, device, adapter.reuses_outputs)
     placement = compiled.placement()
     shown = {
         "calls": placement.graphs,
@@ -158,7 +158,7 @@ def _through(
         raise FellBack(f"Dynamo broke the graph: {next(iter(breaks)).splitlines()[0]}")
 
 
-def _check_calls(
+def check_calls(
     case: Case, compiled: Compiled, oracle: Oracle, device: torch.device, reuses_outputs: bool
 ) -> None:
     held: list[tuple[torch.Tensor, torch.Tensor]] = []

@@ -16,7 +16,7 @@ from refcompiler.testing.timing.runs import Row, Run
 
 
 def machine_of(target: Target) -> dict[str, Any]:
-    """What two runs must share to be compared. Versions may differ, or no upgrade could be."""
+    """What two runs must share to be compared. Not versions, so that an upgrade shows."""
     on_gpu = target.device.type == "cuda"
     return {
         "refcompiler_schema": runs.SCHEMA,

@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import importlib
 import re
+import statistics
 import time
 import unittest
 from collections.abc import Callable, Iterator
@@ -16,8 +17,7 @@ import torch
 from refcompiler.testing import report, runner
 from refcompiler.testing.adapters import Adapter, Compiled, Eager, Request
 from refcompiler.testing.cases import Case, Random
-from refcompiler.testing.oracle import record
-from refcompiler.testing.outcomes import FellBack, Outcome, Result, Wrong
+from refcompiler.testing.outcomes import FellBack, Outcome, Result
 
 _WARM_UP = Case("warm-up", lambda x: x.cos() * 3, [Random(5)])
 _WARM_CALLS, _FEWEST_CALLS, _DEVICE_CALLS = 3, 4, 20
@@ -66,7 +66,9 @@ class Stopwatch:
             figures[figure] = None if is_reference else seconds
         assert compiled is not None
         if not is_reference:
-            self._check(case, compiled)
+            oracle = runner.oracle_for(case, adapter, device)
+            # A backend may reuse its output buffers here; that is for conformance/ to judge.
+            runner.check_calls(case, compiled, oracle, device, reuses_outputs=True)
         self._calls = dict(self._warmed(case, compiled))
         placement = compiled.placement()
         if placement.graphs == 0:
@@ -91,14 +93,6 @@ class Stopwatch:
         compiled.run(*args, **kwargs)
         self._synchronize()
         return compiled, time.perf_counter() - started
-
-    def _check(self, case: Case, compiled: Compiled) -> None:
-        oracle = runner.oracle_for(case, self._adapter, self._device)
-        for index, call in enumerate(case.calls(self._device)):
-            try:
-                oracle.check(index, record(compiled.run, call)[0])
-            except Wrong as wrong:
-                raise Wrong(f"call {index + 1}: {wrong}") from None
 
     def _warmed(self, case: Case, compiled: Compiled) -> Iterator[tuple[str, Callable[[], Any]]]:
         generator = torch.Generator().manual_seed(case.seed)
@@ -149,7 +143,7 @@ class Stopwatch:
             end.record()
             self._synchronize()
             samples.append(start.elapsed_time(end) / 1000)
-        return sorted(samples)[len(samples) // 2]
+        return statistics.median_high(samples)
 
     def _host_peak(self) -> int | None:
         try:
