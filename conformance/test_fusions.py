@@ -77,11 +77,29 @@ BETWEEN_CONVOLUTIONS = {
     "join-pooled": lambda x: torch.cat([F.avg_pool2d(x, 2), F.avg_pool2d(x, 2, 2, 1)[..., 1:]], 2),
     "join-channels": lambda x: torch.cat([x, x.relu()], 1)[:, 8:24],
     "transpose": lambda x: x.mT,
+    "hardswish": F.hardswish,
+    "excite": lambda x: (y := F.hardswish(x)) * y.mean((2, 3), True).sigmoid(),
 }
 for name, step in BETWEEN_CONVOLUTIONS.items():
     for dtype in (torch.float32, torch.float16):
         model, x = Net(partial(Between, step), dtype), Random(2, 16, 8, 8, dtype=dtype)
         cases.add(f"{name}-between-convolutions/{dtype}", model, x, segments=1)
+
+
+class Pooled(nn.Module):
+    """Its sums over the image are beyond float16, and its means are not."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Conv2d(8, 16, 1), nn.Conv2d(16, 8, 1)
+
+    def forward(self, x):
+        mean = self.first(x).relu().mean((2, 3), True)
+        return mean.flatten(1), F.hardswish(self.second(mean / 256))
+
+
+LARGE = Random(2, 8, 30, 32, dtype=torch.float16, within=(500, 900))
+cases.add("mean-of-a-convolution", Net(Pooled, torch.float16), LARGE, segments=1)
 
 
 class AfterLinear(nn.Linear):
@@ -97,6 +115,7 @@ AFTER_A_LINEAR_LAYER = {
     "scaled-relu": lambda y, x: y.relu() * 3,
     "squared-relu": lambda y, x: y.relu().square(),
     "rounded-and-widened": lambda y, x: y.bfloat16().float(),
+    "hardswish": lambda y, x: F.hardswish(y),
     "gelu-gate": lambda y, x: F.gelu(y) * x,
     "relu-times-its-input": lambda y, x: y * y.relu(),
 }

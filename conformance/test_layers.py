@@ -48,6 +48,12 @@ LAYERS = {
     "conv2d-groups": (partial(nn.Conv2d, 4, 8, 3, groups=2), IMAGE),
     "conv2d-depthwise": (partial(nn.Conv2d, 4, 4, 5, 2, 2, groups=4), IMAGE),
     "conv2d-unbatched": (partial(nn.Conv2d, 4, 8, 3), IMAGE[1:]),
+    "conv2d-stem": (partial(nn.Conv2d, 3, 16, 7, 2, 3), (2, 3, 21, 18)),
+    "conv2d-stem-uneven": (
+        partial(nn.Conv2d, 2, 8, (4, 5), (5, 2), (3, 1), (2, 3)),
+        (2, 2, 19, 23),
+    ),
+    "conv2d-patches": (partial(nn.Conv2d, 3, 16, 4, 4), (2, 3, 17, 14)),
     "conv3d": (partial(nn.Conv3d, 4, 6, 2), (2, 4, 5, 6, 7)),
     "conv1d-norm": (partial(conv_norm, 1), (2, 4, 17)),
     "conv2d-norm": (partial(conv_norm, 2, bias=False), IMAGE),

@@ -110,6 +110,12 @@ SPREADS = {
 }
 for name, function in SPREADS.items():
     cases.add(f"one-nan/{name}", function, ONE_NAN)
+cases.add(
+    "one-nan/strided-convolution",
+    lambda x: F.conv2d(x[None, None], torch.ones(2, 1, 5, 5, device=x.device), None, 2, 1),
+    ONE_NAN.flip(1).roll(1, 1),
+)
+family({"hardswish": F.hardswish}, torch.cat([EDGES, torch.tensor([3, -2.99, 1e-4, 6e4, -6e4])]))
 cases.add("fill-with-infinity", lambda x: x.masked_fill(x > 0, -INF), Random(16))
 
 for name in ("expm1", "log1p", "sinh", "tanh", "asinh", "atanh", "erf", "elu"):

@@ -32,6 +32,10 @@ def errors(draft: pipeline.Draft, module: CompiledModule, data: Data) -> Iterato
             yield found
 
 
+def worst_error(draft: pipeline.Draft, module: CompiledModule, data: Data) -> float:
+    return max(max(batch, default=0.0) for batch in errors(draft, module, data))
+
+
 def relative_error(actual: Any, expected: Any) -> float:
     """The norm of the difference over the reference's. For integers, the share that differ."""
     if not isinstance(expected, torch.Tensor):

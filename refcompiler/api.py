@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from torch.export import ExportedProgram
 
-from refcompiler import backend, budget, pipeline
+from refcompiler import backend, pipeline, searches
 from refcompiler.autocast import batches
 from refcompiler.errors import OptionError
 from refcompiler.export import exported, tracing
@@ -44,7 +44,7 @@ def compile(
         program = exported.capture(module, examples, settings.device)
         if settings.autocast_tolerance and isinstance(loader, Iterator):
             loader = list(loader)  # the search reads it several times
-        return budget.compile_program(program, settings, batches.source(loader, program))
+        return searches.compile_program(program, settings, batches.source(loader, program))
     if isinstance(module, ExportedProgram):
         module = module.module(check_guards=False)
     if not callable(module):

@@ -47,13 +47,11 @@ def backend(
     dispatcher = Dispatcher(graph, Settings.from_options(options), loader)
 
     def run(*args: Any) -> Any:
-        selected = dispatcher.select(args)
-        if selected is None:
+        if (ran := dispatcher.run(args)) is None:
             return gm(*args)
-        module, inputs, key = selected
+        module, outputs = ran
         if (observed := _observer.get()) is not None:
             observed[module] = None
-        outputs = module.run(inputs, key)
         if graph.grad_mode is not None:
             torch.set_grad_enabled(graph.grad_mode)
         return outputs

@@ -11,22 +11,8 @@ from refcompiler import accuracy, pipeline
 from refcompiler.autocast import sensitivity
 from refcompiler.autocast.calibration import Data
 from refcompiler.autocast.planning import Plan
-from refcompiler.errors import OptionError, warn
-from refcompiler.export.program import Program
+from refcompiler.errors import warn
 from refcompiler.runtime.module import CompiledModule
-from refcompiler.settings import Settings
-
-
-def compile_program(program: Program, settings: Settings, data: Data | None) -> CompiledModule:
-    """Compile once, or search if there is a budget."""
-    if settings.autocast_tolerance is None:
-        return pipeline.compile_program(program, settings, data)
-    if data is None:
-        raise OptionError(
-            "autocast_tolerance needs data to measure on: give autocast_calibration_dataloader, "
-            "or example tensors in place of Inputs"
-        )
-    return search(pipeline.draft(program, settings, data), data).module
 
 
 class Candidate(NamedTuple):
@@ -95,8 +81,7 @@ class _Search:
     def _meets_budget(self, count: int) -> bool:
         plan = self.plan.keeping(self.ranked[:count], "needed for the error budget")
         module = pipeline.finish(dataclasses.replace(self.draft, plan=plan))
-        batches = accuracy.errors(self.draft, module, self.data)
-        error = max(max(batch, default=0.0) for batch in batches)
+        error = accuracy.worst_error(self.draft, module, self.data)
         self.builds += 1
         found = Candidate(plan, module, count, error)
         self.best = min(self.best or found, found, key=self._demerit)

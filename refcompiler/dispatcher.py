@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from refcompiler import budget, lowering, rehearsal
+from refcompiler import lowering, rehearsal, searches
 from refcompiler.autocast.calibration import Data
 from refcompiler.errors import ExportError, InputError, OptionError, warn
 from refcompiler.export import call_site
@@ -52,13 +52,41 @@ class Dispatcher:
         self._lock = threading.RLock()
         self._strikes: collections.Counter[int] = collections.Counter()
         self._untraceable = False
+        # The module, the positions of its inputs, and the position and id of one of its weights.
+        self._last: tuple[weakref.ref[CompiledModule], list[int], int, int] | None = None
         self._freeze(graph.weights if settings.freeze_weights else [], graph.floats)
 
-    def select(self, args: Sequence[Any]) -> Selection | None:
-        """The module, its checked inputs and their key; None if PyTorch must run this call."""
+    def run(self, args: Sequence[Any]) -> tuple[CompiledModule, Sequence[Any]] | None:
+        """The module for a call, and its outputs; None if PyTorch must run the call."""
         if (listen := rehearsal.listener.get()) is not None:
             listen(self, args)
             return None
+        guess, results = self._start_early(args)
+        if (selected := self._select(args)) is None:
+            return None
+        module, inputs, key = selected
+        if module is guess:
+            return module, module.deliver(inputs, results)
+        if module.is_harmless and self._weights:
+            self._last = (
+                weakref.ref(module),
+                self._live,
+                self._weights[0],
+                id(args[self._weights[0]]),
+            )
+        return module, module.run(inputs, key)
+
+    def _start_early(self, args: Sequence[Any]) -> tuple[CompiledModule | None, Sequence[Any]]:
+        """Start the last module again, so that the GPU works while the weights are checked."""
+        if self._last is not None:
+            reference, live, position, identity = self._last
+            if id(args[position]) == identity and (module := reference()) is not None:
+                inputs = [args[index] for index in live]
+                with contextlib.suppress(InputError):
+                    return module, module.compute(inputs, module.check(inputs))
+        return None, ()
+
+    def _select(self, args: Sequence[Any]) -> Selection | None:
         with self._lock:
             if self._untraceable:
                 return None
@@ -68,7 +96,7 @@ class Dispatcher:
             for module in entry.modules:
                 with contextlib.suppress(InputError):
                     key = module.check(inputs)
-                    overlaps = module.mutated and module.overlap(
+                    overlaps = module.frame.mutated and module.overlap(
                         inputs, [args[i] for i in self._weights]
                     )
                     return None if overlaps else (module, inputs, key)
@@ -82,9 +110,9 @@ class Dispatcher:
             else:
                 program.signature.check(inputs)
                 data = self._calibration_data(program, args)
-                entry.modules.appendleft(budget.compile_program(program, self._settings, data))
+                entry.modules.appendleft(searches.compile_program(program, self._settings, data))
                 entry.calls -= 1
-            return self.select(args)
+            return self._select(args)
 
     def snapshot(self, args: Sequence[Any]) -> list[Any]:
         """A call's arguments, with copies of the tensors that are not frozen."""
@@ -145,6 +173,7 @@ class Dispatcher:
         self._live = [index for index in range(len(self._graph.inputs)) if index not in frozen]
         self._entries: dict[tuple[Any, ...], _Entry] = {}
         self._newest: _Entry | None = None
+        self._last = None
 
     def _thaw(self, positions: Sequence[int | None], because: str = "") -> None:
         if because:

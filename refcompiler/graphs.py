@@ -24,6 +24,7 @@ aten = torch.ops.aten
 ATTRIBUTE = "attribute"  # the tensor or module that a get_attr or call_module node stands for
 GLUE = "glue"  # set on size arithmetic and output copies, which belong to no segment
 PINNED = "pinned"  # why the node must run in PyTorch as it stands
+PLACED = "placed"  # set where a trial placement hands a TensorRT node to PyTorch
 OBSTACLE = "obstacle"  # why the node was not decomposed
 SYMBOL = "symbol"  # the symbolic size that the node reads from the inputs
 ORIGIN = "origin"  # the name and op of the exported node that this one came from
@@ -182,14 +183,20 @@ def copy_node(graph: Graph, node: Node, copies: dict[Node, Any]) -> Any:
     return graph.node_copy(node, copies.__getitem__)
 
 
-def from_module(module: GraphModule) -> Graph:
-    """A copy of a module's graph that carries the attributes it refers to."""
+def duplicate(source: Graph) -> Graph:
     graph = Graph()
     copies: dict[Node, Any] = {}
-    for node in module.graph.nodes:
+    for node in source.nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
+    return graph
+
+
+def from_module(module: GraphModule) -> Graph:
+    """A copy of a module's graph that carries the attributes it refers to."""
+    graph = duplicate(module.graph)
+    for node in graph.nodes:
         if node.op in ("get_attr", "call_module"):
-            copies[node].meta[ATTRIBUTE] = operator.attrgetter(node.target)(module)
+            node.meta[ATTRIBUTE] = operator.attrgetter(node.target)(module)
     return graph
 
 

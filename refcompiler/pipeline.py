@@ -6,7 +6,6 @@ import sys
 from collections.abc import Iterator
 
 import torch
-from torch.fx import GraphModule
 
 from refcompiler import lowering, support
 from refcompiler.autocast import casting, planning
@@ -15,10 +14,10 @@ from refcompiler.autocast.report import PrecisionReport
 from refcompiler.export.program import Program
 from refcompiler.lowering.mutation import Pure
 from refcompiler.lowering.subgraphs import SubgraphTracer
-from refcompiler.partitioning import SupportSummary
 from refcompiler.partitioning.partitioner import partition
-from refcompiler.runtime import assembly
-from refcompiler.runtime.module import CompiledModule
+from refcompiler.runtime import assembly, cuda_graphs
+from refcompiler.runtime.engine import Kernels
+from refcompiler.runtime.module import CompiledModule, Frame
 from refcompiler.settings import Settings
 
 
@@ -31,10 +30,7 @@ class Draft:
     tracer: SubgraphTracer
     pure: Pure
     plan: planning.Plan | None
-
-
-def compile_program(program: Program, settings: Settings, data: Data | None) -> CompiledModule:
-    return finish(draft(program, settings, data))
+    kernels: Kernels = dataclasses.field(default_factory=Kernels)
 
 
 def draft(program: Program, settings: Settings, data: Data | None = None) -> Draft:
@@ -50,30 +46,42 @@ def draft(program: Program, settings: Settings, data: Data | None = None) -> Dra
     return Draft(program, settings, tracer, pure, plan)
 
 
-def lower_and_partition(
-    draft: Draft,
-) -> tuple[lowering.Lowered, GraphModule, SupportSummary, PrecisionReport | None]:
-    """Everything before TensorRT is needed."""
+def lower(draft: Draft) -> tuple[lowering.Lowered, PrecisionReport | None]:
     pure, precisions = draft.pure, None
     with plain_torch(draft.program.device):
         if draft.plan is not None:
             pure, precisions = casting.apply(pure, draft.plan, draft.tracer)
         lowered = lowering.lower(pure, draft.settings, draft.tracer)
     debug(draft.settings, "lowered graph", lowered.body)
-    body, summary = partition(lowered.body, draft.settings)
-    debug(draft.settings, "partitions", summary)
-    return lowered, body, summary, precisions
+    return lowered, precisions
 
 
-def finish(draft: Draft) -> CompiledModule:
+def assemble(
+    draft: Draft, lowered: lowering.Lowered, precisions: PrecisionReport | None
+) -> CompiledModule:
     program, settings = draft.program, draft.settings
-    lowered, body, summary, precisions = lower_and_partition(draft)
+    body, summary = partition(lowered.body, settings)
+    debug(settings, "partitions", summary)
     if settings.dryrun:
         print(f"Dry run: nothing was built, and the module runs in PyTorch.\n{summary}")
     else:
-        summary = assembly.build_segments(body, summary, program.signature.ranges, settings)
+        ranges = program.signature.ranges
+        summary = assembly.build_segments(body, summary, ranges, settings, draft.kernels)
     assembly.prepare_for_pytorch(body)
-    return CompiledModule(program, lowered, body, summary, precisions, settings)
+    frame = Frame(
+        program.signature,
+        program.call,
+        program.out_spec,
+        lowered.epilogue,
+        lowered.state,
+        lowered.mutated,
+        cuda_graphs.is_capturable(lowered.body, program.device),
+    )
+    return CompiledModule(frame, body, summary, precisions, settings)
+
+
+def finish(draft: Draft) -> CompiledModule:
+    return assemble(draft, *lower(draft))
 
 
 @contextlib.contextmanager

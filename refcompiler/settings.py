@@ -89,6 +89,15 @@ def _positive(value: Any) -> float:
     return float(value)
 
 
+def _one_of(*words: str) -> Callable[[Any], str]:
+    def parse(value: Any) -> str:
+        if not isinstance(value, str) or value not in words:
+            raise ValueError(f"expected {' or '.join(map(repr, words))}")
+        return value
+
+    return parse
+
+
 def _of_kind(is_right: Callable[[Any], bool], what: str) -> Callable[[Any], tuple[Any, ...]]:
     def parse(value: Any) -> tuple[Any, ...]:
         members = tuple(_members(value))
@@ -145,6 +154,7 @@ class Settings:
     torch_executed_modules: frozenset[str] = _option(frozenset(), _modules)
     use_fast_partitioner: bool = _option(True)
     require_full_compilation: bool = _option(False)
+    placement: str = _option("default", _one_of("default", "measured"))
     dryrun: bool = _option(False)
     # Conversion
     truncate_double: bool = _option(False)
@@ -182,6 +192,10 @@ class Settings:
                 _report_foreign(name, value, known=cls.__dataclass_fields__)
             elif value is not None:
                 values[name] = cls.parse(name, value)
+        if values.get("placement") == "measured" and values.get("require_full_compilation"):
+            raise OptionError(
+                "placement='measured' tries ops in PyTorch, which require_full_compilation forbids"
+            )
         return cls(**_with_autocast_implied(values, calibration_loader(options) is not None))
 
 

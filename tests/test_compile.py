@@ -307,7 +307,7 @@ def test_a_model_made_and_compiled_under_inference_mode():
 def test_a_graph_moves_to_another_device_with_its_weights_and_factories():
     model = nn.Sequential(conv_net(), Function(lambda x: x + torch.ones(6, device=x.device)))
     exported, cpu, meta = torch.export.export(model, (X,)), X.device, torch.device("meta")
-    graph = flatten(exported.module(), cpu)
+    graph = flatten(graphs.from_module(exported.module()), cpu)
     move(graph, cpu, meta)
     assert {x.device for x in graphs.tensors_in(graphs.value(list(graph.nodes)))} == {meta}
     assert graphs.to_module(graph)(X.to(meta))[0].device == meta

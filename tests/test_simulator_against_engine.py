@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from refcompiler import RefCompilerError
 from refcompiler.conversion import builder, library
 from refcompiler.conversion.network import Network
-from refcompiler.conversion.translate import InputBinding, OutputBinding, Translation
+from refcompiler.conversion.translate import Bindings, InputBinding, OutputBinding, Translation
 from refcompiler.conversion.value import Value
 from refcompiler.runtime import simulated_layers
-from refcompiler.runtime.engine import Engine
+from refcompiler.runtime.engine import Engine, Kernels
 from refcompiler.runtime.simulator import Simulator
 from refcompiler.settings import Settings
 
@@ -172,6 +172,11 @@ for op, result in {
     "GELU_TANH": F.gelu(X, approximate="tanh"),
 }.items():
     FLOAT_PROBES[op] = (lambda net, x, op=op: net.activation(op, x), [X], result)
+FLOAT_PROBES["HARD_SIGMOID"] = (
+    lambda net, x: net.activation("HARD_SIGMOID", x, alpha=0.5, beta=0.25),
+    [X],
+    (X / 2 + 0.25).clamp(0, 1),
+)
 for op, function in {
     "SUM": torch.sum,
     "AVG": torch.mean,
@@ -296,9 +301,8 @@ def translated(write, inputs, gpu):
     result = net.layer("identity", write(net, *values))
     result.tensor.name = "result"
     net.definition.mark_output(result.tensor)
-    return Translation(
-        net, bindings, [OutputBinding("result", result.dtype, result.dtype, None)], False
-    )
+    outputs = [OutputBinding("result", result.dtype, result.dtype, None)]
+    return Translation(net, Bindings(bindings, outputs, is_dynamic=False))
 
 
 def assert_near(actual, expected, error):
@@ -317,7 +321,8 @@ def test_simulator_follows_tensorrts_rules(name):
 def test_engine_agrees_with_simulator(name):
     write, inputs, _, error = PROBES[name]
     translation = translated(write, inputs, gpu=True)
-    engine = Engine(translation, builder.build(translation), torch.device("cuda", 0))
+    plan, device = builder.build(translation), torch.device("cuda", 0)
+    engine = Engine(translation.net.library, translation.bindings, plan, device, Kernels())
     [actual] = engine([x.contiguous().cuda() for x in inputs])
     assert_near(actual.cpu(), Simulator(translation)(inputs)[0], error)
 

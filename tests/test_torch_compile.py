@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import refcompiler
-from refcompiler import RefCompilerError, RefCompilerWarning, pipeline
+from refcompiler import RefCompilerError, RefCompilerWarning, searches
 
 from .models import Function, accelerated_ops, assert_close_at_tf32, conv_net
 
@@ -20,14 +20,14 @@ X = torch.linspace(-2, 2, 384).view(2, 3, 8, 8)
 @pytest.fixture
 def built(monkeypatch):
     """A weak reference to each module that gets compiled."""
-    modules, compile_program = [], pipeline.compile_program
+    modules, compile_program = [], searches.compile_program
 
     def spy(*arguments):
         module = compile_program(*arguments)
         modules.append(weakref.ref(module))
         return module
 
-    monkeypatch.setattr(pipeline, "compile_program", spy)
+    monkeypatch.setattr(searches, "compile_program", spy)
     return modules
 
 

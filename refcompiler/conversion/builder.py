@@ -1,29 +1,76 @@
 """Builds a network into a serialised engine."""
 
+import mmap
+import tempfile
+import threading
 from typing import Any
 
 from refcompiler.conversion import inspection
 from refcompiler.conversion.library import Library
+from refcompiler.conversion.network import Network
 from refcompiler.conversion.translate import Translation
 from refcompiler.errors import TensorRTError, warn
 from refcompiler.settings import Settings
 
+# With more bytes of weights than this, the engine is written to a file, which saves one copy.
+_MAX_IN_MEMORY = 1 << 28
 
-def build(translation: Translation) -> Any:
-    """The engine's bytes. Call it under `Library.exclusive`."""
-    library, settings = translation.net.library, translation.net.settings
-    config = library.checked(library.builder.create_builder_config(), "create a configuration")
-    _configure(config, library, settings)
-    if translation.is_dynamic:
-        profile = library.builder.create_optimization_profile()
-        for binding in translation.inputs:
+
+def build(translation: Translation, stop: threading.Event | None = None) -> Any:
+    """The engine's bytes. Setting `stop` makes the build fail at TensorRT's next step."""
+    net, library = translation.net, translation.net.library
+    library.take_errors()
+    config = library.checked(net.builder.create_builder_config(), "create a configuration")
+    _configure(config, library, net.settings)
+    config.progress_monitor = _monitor(library, stop or threading.Event())
+    if translation.bindings.is_dynamic:
+        profile = net.builder.create_optimization_profile()
+        for binding in translation.bindings.inputs:
             profile.set_shape(binding.name, *binding.profile)
         library.checked(config.add_optimization_profile(profile) >= 0, "accept the shape ranges")
-    plan = library.builder.build_serialized_network(translation.net.definition, config)
-    library.checked(plan, "build the network")
+    size = sum(x.nbytes for weights in net.layer_weights.values() for x in weights)
+    if size > _MAX_IN_MEMORY and hasattr(net.builder, "build_serialized_network_to_stream"):
+        plan = _build_to_file(net, config)
+    else:
+        plan = net.builder.build_serialized_network(net.definition, config)
+        library.checked(plan, "build the network")
     if library.is_rtx and (fault := inspection.faulty_fusion(plan)):
         raise TensorRTError(f"{library.name} fused a product in a way that {fault}")
     return plan
+
+
+def _monitor(library: Library, stop: threading.Event) -> Any:
+    class Monitor(library.trt.IProgressMonitor):  # type: ignore[misc,name-defined]
+        def step_complete(self, phase: str, step: int) -> bool:
+            return not stop.is_set()
+
+        def phase_start(self, *_: Any) -> None:
+            pass
+
+        phase_finish = phase_start
+
+    return Monitor()
+
+
+def _build_to_file(net: Network, config: Any) -> mmap.mmap:
+    problems: list[OSError] = []
+
+    class Writer(net.trt.IStreamWriter):  # type: ignore[misc,name-defined]
+        def write(self, data: bytes) -> int:
+            try:
+                file.write(data)
+                file.flush()
+            except OSError as error:
+                problems.append(error)
+            return -1 if problems else len(data)
+
+    with tempfile.TemporaryFile() as file:
+        built = net.builder.build_serialized_network_to_stream(net.definition, config, Writer())
+        if problems:
+            folder = tempfile.gettempdir()
+            raise TensorRTError(f"cannot write the engine to {folder}: {problems[0]}")
+        net.library.checked(built, "build the network")
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def warn_of_unavailable_options(library: Library, settings: Settings) -> None:

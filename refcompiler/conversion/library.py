@@ -6,7 +6,6 @@ import functools
 import importlib
 import logging
 import threading
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -34,32 +33,34 @@ class Library:
         self.name = f"{'TensorRT-RTX' if self.is_rtx else 'TensorRT'} {self.trt.__version__}"
         self.dtypes = {ours: getattr(self.trt.DataType, name) for ours, name in _DTYPES.items()}
         self.torch_dtypes = {theirs: ours for ours, theirs in self.dtypes.items()}
-        self._errors: collections.deque[str] = collections.deque(maxlen=8)
-        self._lock = threading.RLock()
+        self._errors: collections.deque[tuple[int, str]] = collections.deque(maxlen=64)
+        self.loading = threading.RLock()  # held while an engine loads
         errors, severities = self._errors, self.trt.ILogger.Severity
 
         class Logger(self.trt.ILogger):  # type: ignore[misc,name-defined]
             def log(self, severity: Any, message: str) -> None:
                 logger.debug("%s", message)
                 if severity in (severities.ERROR, severities.INTERNAL_ERROR):
-                    errors.append(message)
+                    errors.append((threading.get_ident(), message))
 
         self._logger = Logger()
 
-    @functools.cached_property
-    def builder(self) -> Any:
-        return self.checked(self.trt.Builder(self._logger), "create a builder")
+    def new_builder(self) -> Any:
+        builder = self.checked(self.trt.Builder(self._logger), "create a builder")
+        self._last_builder = builder  # TensorRT unloads its kernel library once none is left
+        return builder
 
     @functools.cached_property
     def runtime(self) -> Any:
         return self.checked(self.trt.Runtime(self._logger), "create a runtime")
 
-    @contextlib.contextmanager
-    def exclusive(self) -> Iterator[None]:
-        """Hold the builder, which is not thread-safe, and forget earlier errors."""
-        with self._lock:
-            self._errors.clear()
-            yield
+    def take_errors(self) -> list[str]:
+        """What this thread's calls have logged since it last asked."""
+        own = [entry for entry in self._errors.copy() if entry[0] == threading.get_ident()]
+        for entry in own:
+            with contextlib.suppress(ValueError):
+                self._errors.remove(entry)
+        return list(dict.fromkeys(message for _, message in own))
 
     def checked(self, result: Any, action: str) -> Any:
         """Return a result, unless it is TensorRT's way to say that the reason is in the log."""
@@ -68,8 +69,8 @@ class Library:
         return result
 
     def failure(self, action: str) -> TensorRTError:
-        messages = list(dict.fromkeys(self._errors))
-        self._errors.clear()
+        # With none of this thread's, one of TensorRT's own threads may have met the fault.
+        messages = self.take_errors() or [message for _, message in self._errors.copy()][-1:]
         if not torch.cuda.is_available():
             # Without a GPU, every build also logs that it found no driver.
             messages = [

@@ -22,7 +22,8 @@ class Network:
     def __init__(self, library: Library, settings: Settings) -> None:
         self.library, self.trt, self.settings = library, library.trt, settings
         typed = getattr(self.trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
-        created = library.builder.create_network(0 if typed is None else 1 << int(typed))
+        self.builder = library.new_builder()  # its own, since one is not thread-safe
+        created = self.builder.create_network(0 if typed is None else 1 << int(typed))
         self.definition = library.checked(created, "create a network")
         # By layer name. TensorRT borrows their memory, and cannot give bfloat16 weights back.
         self.layer_weights: dict[str, list[torch.Tensor]] = {}
@@ -43,8 +44,7 @@ class Network:
         def unwrap(item: Any) -> Any:
             if not isinstance(item, torch.Tensor):
                 return item.tensor if isinstance(item, Value) else item
-            # A copy, so that the simulator is as deaf to later writes as an engine is.
-            stored.append(torch.empty(item.shape, dtype=item.dtype).copy_(item))
+            stored.append(item.cpu().contiguous().resolve_neg())
             dtype = self.library.dtypes[item.dtype]
             return self.trt.Weights(dtype, stored[-1].data_ptr(), item.numel())
 

@@ -39,16 +39,23 @@ class OutputBinding:
 
 
 @dataclasses.dataclass(frozen=True)
-class Translation:
-    net: Network
+class Bindings:
     inputs: list[InputBinding]
     outputs: list[OutputBinding]
     is_dynamic: bool
 
 
+@dataclasses.dataclass(frozen=True)
+class Translation:
+    net: Network
+    bindings: Bindings
+
+
 def translate(
     graph: Graph, ranges: symbols.Ranges, library: Library, settings: Settings
 ) -> Translation:
+    """The network borrows the graph's constants, which must not change while it lives."""
+    library.take_errors()  # earlier ones are not about this network
     net = Network(library, settings)
     sizes = Sizes(net)
     values, inputs = _add_inputs(net, sizes, graphs.placeholders(graph), ranges)
@@ -72,7 +79,7 @@ def translate(
         for index, node in enumerate(graphs.outputs(graph))
     ]
     is_dynamic = bool(symbols.symbols_in(graphs.value(graphs.placeholders(graph))))
-    return Translation(net, inputs, outputs, is_dynamic)
+    return Translation(net, Bindings(inputs, outputs, is_dynamic))
 
 
 def _convert(net: Network, sizes: Sizes, node: Node, read: Any) -> Any:

@@ -79,7 +79,7 @@ class DynamoGraph:
         except Exception as error:
             raise ExportError(f"the graph could not be traced: {first_line(error)}") from error
 
-        graph = flatten(traced, device, ambient)
+        graph = flatten(graphs.from_module(traced), device, ambient)
         site = call_site.current()
         _add_enclosing_modules(graph, site)
         for index, node in enumerate(graphs.placeholders(graph)):
@@ -105,15 +105,16 @@ class DynamoGraph:
         for symbol, (low, _, high) in signature.ranges.items():  # for the stages that follow
             fake_mode.shape_env.var_to_range[symbol] = ValueRanges(low, high)
         is_last = self.ends_the_frame and not site.is_nested
+        real = [
+            args[index].detach() if torch.is_tensor(args[index]) else args[index] for index in live
+        ]
         return Program(
             graph,
             fake_mode,
             device,
             signature,
-            examples=[
-                args[index].detach() if torch.is_tensor(args[index]) else args[index]
-                for index in live
-            ],
+            examples=real,
+            samples=lambda: real,
             is_whole_model=is_last and not site.is_resumed,
             returns_to_caller=is_last,
         )

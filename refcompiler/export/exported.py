@@ -1,7 +1,7 @@
 """Turns a module or an `ExportedProgram` into a `Program`."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 from refcompiler import graphs, symbols
 from refcompiler.errors import InputError, OptionError, warn
-from refcompiler.export import ranges, tracing
+from refcompiler.export import ranges, tracing, unlifting
 from refcompiler.export.program import Program, fake_mode_of, flatten, move
 from refcompiler.export.signature import CallStructure, Signature, Slot
 from refcompiler.inputs import Input
@@ -25,72 +25,62 @@ def capture(model: Any, examples: tracing.Examples | None, device: torch.device 
     if isinstance(model, ExportedProgram):
         traced = [graphs.value(node) for node in graphs.placeholders(model.graph)]
         device = device or tracing.choose_device([], [*given, *traced])
-        program = _from_unlifted(model.module(check_guards=False), examples, device)
+        program = _from_unlifted(unlifting.from_program(model), examples, device)
         if examples is None and model.example_inputs and program.call:
-            real = _real(program.call.flatten(*model.example_inputs), device)
-            return dataclasses.replace(program, examples=real)
+            return _with_examples(program, program.call.flatten(*model.example_inputs))
         return program
     if not isinstance(model, nn.Module):
         raise OptionError(
             f"expected an nn.Module or an ExportedProgram, not {type(model).__name__}; "
             "compile a function with ir='torch_compile'"
         )
-    if isinstance(model, GraphModule) and _is_unlifted(model):
+    if isinstance(model, GraphModule) and unlifting.is_unlifted(model):
         traced = graphs.value(graphs.placeholders(model.graph))
         device = device or tracing.choose_device(tracing.weights_of(model), [*given, *traced])
-        return _from_unlifted(model, examples, device)
+        return _from_unlifted(unlifting.from_module(model), examples, device)
     if examples is None:
         raise OptionError("give example tensors or Inputs in inputs, arg_inputs or kwarg_inputs")
     device = device or tracing.choose_device(tracing.weights_of(model), given)
     # Export runs under the caller's autocast state without recording it.
     with torch.autocast(device.type, enabled=False):
         exported = tracing.export(model, examples, device)
-    return _from_unlifted(exported.module(check_guards=False), examples, device)
+    return _from_unlifted(unlifting.from_program(exported), examples, device)
 
 
-def _is_unlifted(module: GraphModule) -> bool:
-    """Whether this is `ep.module()`, with example values that still describe it."""
-    if not hasattr(module, "range_constraints"):
-        return False
-    for node in graphs.from_module(module).nodes:
-        example, weight = graphs.value(node), graphs.constant_of(node)
-        if node.op == "call_function" and node.users and example is None:
-            return False
-        both = weight is not None and example is not None
-        if both and any(getattr(weight, k) != getattr(example, k) for k in ("dtype", "device")):
-            return False
-    return True
-
-
-def _from_unlifted(module: Any, examples: tracing.Examples | None, device: torch.device) -> Program:
-    traced = graphs.value([n for n in module.graph.nodes if n.op in ("placeholder", "get_attr")])
+def _from_unlifted(
+    source: unlifting.Unlifted, examples: tracing.Examples | None, device: torch.device
+) -> Program:
+    traced = graphs.value([n for n in source.graph.nodes if n.op in ("placeholder", "get_attr")])
     traced_on = tracing.choose_device([], traced) if graphs.tensors_in(traced) else device
-    graph = flatten(module, traced_on)
+    graph = flatten(source.graph, traced_on)
     if traced_on != device:
         move(graph, traced_on, device)
     fake_mode = fake_mode_of(graph)
-    info = module.graph._codegen.pytree_info
-    call = CallStructure(info.in_spec, info.orig_args)
+    call = CallStructure(source.in_spec, source.argument_names)
     try:
         given = None if examples is None else call.flatten(*examples)
-        signature = _signature(module, graph, call.leaf_names, given)
+        signature = _signature(source.range_constraints, graph, call.leaf_names, given)
         if given is not None:
             _check_examples(signature, given)
     except InputError as error:
         raise OptionError(f"the example inputs do not fit the exported program: {error}") from None
-    return Program(graph, fake_mode, device, signature, call, info.out_spec, _real(given, device))
+    program = Program(graph, fake_mode, device, signature, call, source.out_spec)
+    return program if given is None else _with_examples(program, given)
 
 
-def _real(given: Sequence[Any] | None, device: torch.device) -> list[Any] | None:
-    if given is None or any(
-        isinstance(x, Input | FakeTensor) or hasattr(x, tracing.DRAWN) for x in given
-    ):
-        return None
-    return [x.detach().to(device) if isinstance(x, torch.Tensor) else x for x in given]
+def _with_examples(program: Program, given: Sequence[Any]) -> Program:
+    def samples() -> list[Any]:
+        drawn = [x.example_tensor() if isinstance(x, Input) else x for x in given]
+        return [x.detach().to(program.device) if torch.is_tensor(x) else x for x in drawn]
+
+    if any(isinstance(x, FakeTensor) for x in given):
+        return program
+    is_data = not any(isinstance(x, Input) or hasattr(x, tracing.DRAWN) for x in given)
+    return dataclasses.replace(program, examples=samples() if is_data else None, samples=samples)
 
 
 def _signature(
-    module: Any, graph: Graph, names: list[str], given: Sequence[Any] | None
+    constraints: Mapping[Any, Any], graph: Graph, names: list[str], given: Sequence[Any] | None
 ) -> Signature:
     traced = graphs.value(graphs.placeholders(graph))
     specs = given or [None] * len(traced)
@@ -101,7 +91,7 @@ def _signature(
     hints, asked = ranges.hints_of(traced), ranges.requested(slots, specs)
     bounds = {}
     for symbol, hint in hints.items():
-        allowed = module.range_constraints[symbol]
+        allowed = constraints[symbol]
         wanted = asked.get(symbol)
         if wanted is None:
             bounded = allowed.upper < 2**31

@@ -1,7 +1,7 @@
 """`Program`: a captured model in the form that the later stages take."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -32,6 +32,7 @@ class Program:
     call: CallStructure | None = None  # None: the caller passes the flat inputs
     out_spec: pytree.TreeSpec | None = None
     examples: Sequence[Any] | None = None  # the caller's flat inputs, if they were all real
+    samples: Callable[[], Sequence[Any]] | None = None  # the same, with `Input`s drawn
     # Under `torch.compile`, a graph may be one of several, and its outputs may feed other code.
     is_whole_model: bool = True
     returns_to_caller: bool = True
@@ -45,10 +46,8 @@ def fake_mode_of(graph: Graph) -> FakeTensorMode:
     return FakeTensorMode(shape_env=ShapeEnv())
 
 
-def flatten(
-    module: GraphModule, device: torch.device, autocast: torch.dtype | None = None
-) -> Graph:
-    """Copy a module's graph, with `no_grad` and `autocast` regions inlined.
+def flatten(traced: Graph, device: torch.device, autocast: torch.dtype | None = None) -> Graph:
+    """Copy a graph, with `no_grad` and `autocast` regions inlined.
 
     Nodes in an autocast region are tagged. `autocast` is a region around it all.
     """
@@ -63,8 +62,7 @@ def flatten(
         # A region for another device changes no dtype, but still says to leave them alone.
         regions.append(own if kind == device.type else {graphs.AUTOCAST: None, **regions[-1]})
 
-    def walk(owner: GraphModule, inputs: list[Any] | None) -> Any:
-        source = graphs.from_module(owner)
+    def walk(source: Graph, inputs: list[Any] | None) -> Any:
         copies: dict[Node, Any] = {}
         for index, node in enumerate(graphs.placeholders(source)):
             copies[node] = graphs.add_placeholder(graph, node) if inputs is None else inputs[index]
@@ -91,9 +89,9 @@ def flatten(
         return map_arg(graphs.outputs(source), copies.__getitem__)
 
     def call(arguments: Any) -> Any:
-        return walk(arguments[0].meta[graphs.ATTRIBUTE], list(arguments[1:]))
+        return walk(graphs.from_module(arguments[0].meta[graphs.ATTRIBUTE]), list(arguments[1:]))
 
-    results = walk(module, None)
+    results = walk(traced, None)
     graph.output(tuple(results) if isinstance(results, tuple | list) else (results,))
     fake_mode = fake_mode_of(graph)
     for node in graph.find_nodes(op="get_attr"):

@@ -22,13 +22,15 @@ class SupportSummary:
 
     segments: dict[str, dict[str, int]]  # each TensorRT segment's ops, with their counts
     fallbacks: list[tuple[str, str, str]]  # op, place in the model and reason, for the rest
+    notes: tuple[str, ...] = ()  # how the placement was chosen
 
     def __str__(self) -> str:
         inside = sum(sum(ops.values()) for ops in self.segments.values())
         count = len(self.segments)
         lines = [
             f"{inside} of {inside + len(self.fallbacks)} ops run in "
-            f"{count} TensorRT segment{'' if count == 1 else 's'}"
+            f"{count} TensorRT segment{'' if count == 1 else 's'}",
+            *self.notes,
         ]
         for name, ops in self.segments.items():
             lines += [f"{name}:", *(f"  {times:5} x {op}" for op, times in ops.items())]
@@ -66,8 +68,14 @@ def partition(graph: Graph, settings: Settings) -> tuple[GraphModule, SupportSum
             accelerated.difference_update(group)
             why = f"its group of {size} is below min_block_size={least}"
             reasons.update(dict.fromkeys(group, why))
+    # Last, so that min_block_size does not also evict what lies between the nodes that are placed.
+    placed = [node for node in nodes if graphs.PLACED in node.meta and node in accelerated]
+    accelerated.difference_update(placed)
+    reasons.update(dict.fromkeys(placed, "measured faster there"))
     if fast:
         groups = grouping.alternating_runs(waits, accelerated)
+    elif placed:
+        groups = grouping.largest_groups(waits, accelerated)
     else:
         groups = [group for group in groups if group[0] in accelerated]
 

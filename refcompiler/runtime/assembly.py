@@ -1,9 +1,14 @@
 """Replaces each accelerated segment of a partitioned graph with something that runs it."""
 
-import contextlib
+import dataclasses
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule, Node
 
 from refcompiler import graphs, symbols
 from refcompiler.conversion import builder, library
@@ -11,60 +16,109 @@ from refcompiler.conversion.translate import translate
 from refcompiler.errors import TensorRTError, warn
 from refcompiler.graphs import aten
 from refcompiler.partitioning import SupportSummary, partitioner
-from refcompiler.runtime.engine import Engine
+from refcompiler.runtime.engine import Engine, Kernels
 from refcompiler.runtime.segment import Segment
 from refcompiler.runtime.simulator import Simulator
 from refcompiler.settings import Settings
 
 SIMULATOR_WARNING = "TensorRT segments run on refcompiler's CPU simulator"
 _warned_of_simulator = False
+_MAX_BUILDS_AT_ONCE = 4
 
 
 def build_segments(
-    body: GraphModule, summary: SupportSummary, ranges: symbols.Ranges, settings: Settings
+    body: GraphModule,
+    summary: SupportSummary,
+    ranges: symbols.Ranges,
+    settings: Settings,
+    kernels: Kernels,
 ) -> SupportSummary:
     """Build in place. The summary that is returned has any failed segment as a fallback."""
-    segments, fallbacks = dict(summary.segments), list(summary.fallbacks)
-    assert settings.device is not None
-    if segments:
-        loaded = library.load(settings.device.type == "cuda")
-        builder.warn_of_unavailable_options(loaded, settings)
-    for call in body.graph.find_nodes(op="call_module", sort=True):
-        if call.target not in segments:
-            continue
-        name, child = call.target, call.meta.pop(graphs.ATTRIBUTE)
-        try:
-            setattr(body, name, _build(child, ranges, loaded, settings))
-        except TensorRTError as error:
-            if settings.pass_through_build_failures or settings.require_full_compilation:
-                raise
-            warn(f"segment {name} runs in PyTorch instead: {error}")
-            del segments[name]
-            nodes = partitioner.operations(child.graph.nodes)
-            fallbacks += [
-                partitioner.fallback(node, "its segment failed to build") for node in nodes
-            ]
-            call.target = name.replace(partitioner.ACCELERATED, partitioner.IN_PYTORCH)
-            body._modules = {
-                call.target if key == name else key: part for key, part in body._modules.items()
-            }
+    calls = body.graph.find_nodes(op="call_module", sort=True)
+    calls = [call for call in calls if call.target in summary.segments]
+    if not calls:
+        return summary
+    with _Workshop(ranges, settings, kernels) as workshop:
+        orders = {call: workshop.order(call.meta[graphs.ATTRIBUTE].graph) for call in calls}
+        for call in calls:
+            try:
+                setattr(body, call.target, orders.pop(call)())
+                del call.meta[graphs.ATTRIBUTE]
+            except TensorRTError as error:
+                if settings.pass_through_build_failures or settings.require_full_compilation:
+                    raise
+                warn(f"segment {call.target} runs in PyTorch instead: {error}")
+                summary = _leave_to_pytorch(body, call, summary)
     body.recompile()
-    return SupportSummary(segments, fallbacks)
+    return summary
 
 
-def _build(
-    segment: GraphModule, ranges: symbols.Ranges, loaded: library.Library, settings: Settings
-) -> Segment:
-    device = settings.device
-    assert device is not None
-    on_gpu = device.type == "cuda"
-    with loaded.exclusive(), torch.cuda.device(device) if on_gpu else contextlib.nullcontext():
-        translation = translate(segment.graph, ranges, loaded, settings)
-        plan = builder.build(translation)
-        runner = Engine(translation, plan, device) if on_gpu else Simulator(translation)
-    if not on_gpu:
-        _warn_of_simulator()
-    return Segment(translation, runner, device)
+class _Workshop:
+    """Builds on other threads: several at once, and with the caller's left free to hear Ctrl-C."""
+
+    def __init__(self, ranges: symbols.Ranges, settings: Settings, kernels: Kernels) -> None:
+        assert settings.device is not None
+        self._ranges, self._settings, self._kernels = ranges, settings, kernels
+        self._device, self._on_gpu = settings.device, settings.device.type == "cuda"
+        self._library = library.load(self._on_gpu)
+        builder.warn_of_unavailable_options(self._library, settings)
+        self._stop = threading.Event()
+        self._pool = ThreadPoolExecutor(min(_MAX_BUILDS_AT_ONCE, os.cpu_count() or 1))
+        self._copies: dict[int, torch.Tensor] = {}
+
+    def __enter__(self) -> "_Workshop":
+        return self
+
+    def __exit__(self, kind: Any, *_: object) -> None:
+        self._stop.set()
+        self._pool.shutdown(wait=kind is not KeyboardInterrupt, cancel_futures=True)
+
+    def order(self, graph: Graph) -> Callable[[], Segment]:
+        """Start on a segment. The result waits for it, and raises if it failed."""
+        source = self._on_host(graph)
+        try:
+            translation = translate(source, self._ranges, self._library, self._settings)
+        except TensorRTError as error:
+            failed: Future[Segment] = Future()
+            failed.set_exception(error)
+            return failed.result
+
+        def build() -> Engine | None:
+            with torch.cuda.device(self._device if self._on_gpu else -1):
+                plan = builder.build(translation, self._stop)
+            if not self._on_gpu or self._stop.is_set():
+                return None
+            return Engine(self._library, translation.bindings, plan, self._device, self._kernels)
+
+        def collect() -> Segment:
+            runner = engine.result() or Simulator(translation)
+            if not self._on_gpu:
+                _warn_of_simulator()
+            return Segment(source, translation.bindings, runner, self._device)
+
+        engine = self._pool.submit(build)
+        return collect
+
+    def _on_host(self, graph: Graph) -> Graph:
+        """With the one copy of the weights, which later writes to the model do not reach."""
+        source = graphs.duplicate(graph)
+        for node in source.find_nodes(op="get_attr"):
+            weight = node.meta[graphs.ATTRIBUTE]
+            if id(weight) not in self._copies:
+                copy = torch.empty(weight.shape, dtype=weight.dtype, device="cpu")
+                self._copies[id(weight)] = copy.copy_(weight.detach())
+            node.meta[graphs.ATTRIBUTE] = self._copies[id(weight)]
+        return source
+
+
+def _leave_to_pytorch(body: GraphModule, call: Node, summary: SupportSummary) -> SupportSummary:
+    name = str(call.target)
+    nodes = partitioner.operations(call.meta[graphs.ATTRIBUTE].graph.nodes)
+    call.target = renamed = name.replace(partitioner.ACCELERATED, partitioner.IN_PYTORCH)
+    body._modules = {renamed if key == name else key: part for key, part in body._modules.items()}
+    fallbacks = [partitioner.fallback(node, "its segment failed to build") for node in nodes]
+    segments = {key: ops for key, ops in summary.segments.items() if key != name}
+    return dataclasses.replace(summary, segments=segments, fallbacks=summary.fallbacks + fallbacks)
 
 
 def _warn_of_simulator() -> None:

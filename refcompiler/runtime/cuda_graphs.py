@@ -72,7 +72,7 @@ class _Capture:
         self._inputs = [(index, x) for index, x in enumerate(static) if isinstance(x, torch.Tensor)]
         for index, buffer in self._inputs:
             buffer.copy_(args[index])
-        with _capturing, streams.side_stream(device, "capture") as side, torch.cuda.stream(side):
+        with _capturing, streams.on_side_stream(device):
             function(*static)  # libraries set themselves up on a stream's first use
             self._outputs = self._record(function, static)
 
@@ -132,20 +132,21 @@ class Replayer:
     def __init__(self, function: Callable[..., Sequence[Any]], device: torch.device) -> None:
         self._function, self._device = function, device
         self.captures: dict[Hashable, _Capture] = {}
-        self._turns = streams.Turns()
+        self._turns = streams.Turns(device)
         self._seen: collections.OrderedDict[Hashable, None] = collections.OrderedDict()
         self._calls = 0
         self.failed = False
 
-    def __call__(self, *args: Any, key: Hashable = None) -> Sequence[Any]:
-        if self.failed or torch.cuda.is_current_stream_capturing():
+    def __call__(self, *args: Any) -> Sequence[Any]:
+        return self.call(args, shape_key(args))
+
+    def call(self, args: Sequence[Any], key: Hashable) -> Sequence[Any]:
+        if self.failed or torch._C._cuda_isCurrentStreamCapturing():
             return self._function(*args)
-        key = shape_key(args) if key is None else key
         turns = self._turns
         with turns.lock:
             self._calls += 1
-            stream = torch.cuda.current_stream(self._device)
-            turns.begin(stream)
+            turns.begin()
             try:
                 capture = self.captures.get(key) or self._capture(key, args)
                 if capture is None:
@@ -153,7 +154,7 @@ class Replayer:
                 capture.last_used = self._calls
                 return capture.replay(args)
             finally:
-                turns.end(stream)
+                turns.end()
 
     def _capture(self, key: Hashable, args: Sequence[Any]) -> _Capture | None:
         if key not in self._seen:

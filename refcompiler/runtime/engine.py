@@ -1,54 +1,90 @@
 """Runs a built engine on the GPU."""
 
 import contextvars
+import itertools
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._prims_common import make_contiguous_strides_for
 
-from refcompiler.conversion.translate import Translation
+from refcompiler.conversion.library import Library
+from refcompiler.conversion.translate import Bindings
 from refcompiler.runtime import streams
 
 # What the CUDA graph being captured must keep alive; unset in a capture that is not ours.
 capture_resources: contextvars.ContextVar[list[Any]] = contextvars.ContextVar("capture_resources")
 
 _ALIGNMENT = 256
+_FEW_KERNELS = 2
+# Inductor's way to make a tensor on the current GPU, in a third of the time of `torch.empty`.
+_allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 Shapes = tuple[torch.Size, ...]
+
+
+class Kernels:
+    """What TensorRT-RTX has compiled while loading engines, so that later ones need not."""
+
+    def __init__(self, stored: Any = None) -> None:
+        self._stored = stored
+        self._cache: Any = None
+
+    def lend_to(self, config: Any, library: Library) -> None:
+        if self._cache is None:
+            self._cache = library.checked(config.create_runtime_cache(), "create a kernel cache")
+            if self._stored is not None:
+                self._cache.deserialize(self._stored)  # it ignores another GPU's
+                self._stored = None
+        library.checked(config.set_runtime_cache(self._cache), "use a kernel cache")
+
+    def serialize(self) -> Any:
+        return None if self._cache is None else self._cache.serialize()
 
 
 class _Context:
     """An execution context, and what follows from the input shapes last set on it."""
 
-    def __init__(self, handle: Any) -> None:
+    def __init__(self, handle: Any, kernels: Kernels) -> None:
         self.handle = handle
+        self._kernels = kernels  # they must outlive the handle
         self.shapes: Shapes | None = None
-        self.output_shapes: list[tuple[int, ...]] = []
+        self.outputs: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]] = []
         self.scratch_size = 0
+        self.addresses: dict[str, int] = {}
 
 
 class Engine:
     executor = "tensorrt"
 
-    def __init__(self, translation: Translation, plan: Any, device: torch.device) -> None:
-        self._library = library = translation.net.library
-        self._inputs, self._outputs = translation.inputs, translation.outputs
+    def __init__(
+        self,
+        library: Library,
+        bindings: Bindings,
+        plan: Any,
+        device: torch.device,
+        kernels: Kernels,
+    ) -> None:
+        self._library, self._device = library, device
+        self._inputs, self._outputs = bindings.inputs, bindings.outputs
         self._names = [b.name for b in self._inputs] + [b.name for b in self._outputs]
-        self._is_dynamic, self._device = translation.is_dynamic, device
-        self._turns = streams.Turns()
-        self._engine = library.checked(
-            library.runtime.deserialize_cuda_engine(plan), "load the engine"
-        )
-        self._config = library.checked(self._engine.create_runtime_config(), "configure the engine")
-        # Scratch memory comes from PyTorch's allocator on each call, sized for that call.
-        strategy = library.trt.ExecutionContextAllocationStrategy.USER_MANAGED
-        self._config.set_execution_context_allocation_strategy(strategy)
-        if library.is_rtx:
-            # Later contexts reuse the kernels that the first one compiles.
-            self._kernels = library.checked(self._config.create_runtime_cache(), "create a cache")
-            library.checked(self._config.set_runtime_cache(self._kernels), "use a kernel cache")
-        self._spare: _Context | None = self._new_context()
+        self._is_dynamic = bindings.is_dynamic
+        self._turns = streams.Turns(device)
+        with library.loading, torch.cuda.device(device):
+            self._engine = library.checked(
+                library.runtime.deserialize_cuda_engine(plan), "load the engine"
+            )
+            self._config = library.checked(
+                self._engine.create_runtime_config(), "configure the engine"
+            )
+            # Scratch memory comes from PyTorch's allocator on each call, sized for that call.
+            strategy = library.trt.ExecutionContextAllocationStrategy.USER_MANAGED
+            self._config.set_execution_context_allocation_strategy(strategy)
+            if library.is_rtx:
+                kernels.lend_to(self._config, library)
+            self.kernels = kernels
+            self._spare: _Context | None = self._new_context()
         # A CUDA graph relies on its context's shapes, so a captured context keeps them for good.
         self._captured: weakref.WeakValueDictionary[Shapes, _Context] = (
             weakref.WeakValueDictionary()
@@ -56,33 +92,41 @@ class Engine:
         self._captured_by_callers: list[Any] = []
         self._nothing = torch.empty(_ALIGNMENT, dtype=torch.uint8, device=device)
 
+    @property
+    def is_small(self) -> bool:
+        """Whether enqueueing it costs the host less than a CUDA graph's copies would."""
+        return not self._is_dynamic and self._engine.num_layers <= _FEW_KERNELS
+
+    def serialize(self) -> Any:
+        return self._library.checked(self._engine.serialize(), "write the engine out")
+
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        if torch._C._cuda_getDevice() != self._device.index:
+            with torch.cuda.device(self._device):
+                return self(inputs)
         inputs = [x.clone() if x.data_ptr() % _ALIGNMENT else x for x in inputs]
-        with self._turns.lock, torch.cuda.device(self._device):
-            stream = torch.cuda.current_stream()
-            capturing = torch.cuda.is_current_stream_capturing()
-            context = self._context_for(tuple(x.shape for x in inputs), capturing)
-            outputs = [
-                torch.empty(shape, dtype=binding.dtype, device=self._device)
-                for shape, binding in zip(context.output_shapes, self._outputs, strict=True)
-            ]
-            scratch = torch.empty(context.scratch_size, dtype=torch.uint8, device=self._device)
-            self._bind(context.handle, [*inputs, *outputs], scratch)
-            if capturing:
-                self._enqueue(context, stream)
-                return outputs
-            self._turns.begin(stream)
-            if stream.cuda_stream:
-                self._enqueue(context, stream)
-            else:  # on the default stream, TensorRT would synchronise
-                with streams.side_stream(self._device, "enqueue") as side:
-                    self._enqueue(context, side)
-            self._turns.end(stream)
+        capturing, turns = torch._C._cuda_isCurrentStreamCapturing(), self._turns
+        with turns.lock:
+            context = self._spare
+            if self._is_dynamic or capturing or context is None or context.shapes is None:
+                context = self._context_for(tuple(x.shape for x in inputs), capturing)
+            outputs = list(itertools.starmap(_allocate, context.outputs))
+            self._bind(context, [*inputs, *outputs])
+            if size := context.scratch_size:
+                scratch = _allocate((size,), (1,), torch.uint8)
+                context.handle.set_device_memory(scratch.data_ptr(), size)
+            stream = streams.handle_of_current(self._device.index) if capturing else turns.begin()
+            has_run = context.handle.execute_async_v3(stream)
+            if not capturing:
+                turns.end()
+        if not has_run:
+            raise self._library.failure("run the engine")
         return outputs
 
     def _new_context(self) -> _Context:
-        handle = self._engine.create_execution_context(self._config)
-        return _Context(self._library.checked(handle, "create an execution context"))
+        with self._library.loading:
+            handle = self._engine.create_execution_context(self._config)
+        return _Context(self._library.checked(handle, "create an execution context"), self.kernels)
 
     def _context_for(self, shapes: Shapes, capturing: bool) -> _Context:
         context = self._captured.get(shapes)
@@ -102,25 +146,28 @@ class Engine:
         for binding, shape in zip(self._inputs, shapes, strict=True):
             checked(handle.set_input_shape(binding.name, shape), f"take the shape {tuple(shape)}")
         try:
-            context.output_shapes = [tuple(handle.get_tensor_shape(b.name)) for b in self._outputs]
+            sizes = [tuple(handle.get_tensor_shape(b.name)) for b in self._outputs]
         except (RuntimeError, ValueError):
             raise self._library.failure("infer the output shapes") from None
-        known = all(size >= 0 for shape in context.output_shapes for size in shape)
-        checked(known, "infer the output shapes")
+        checked(all(size >= 0 for shape in sizes for size in shape), "infer the output shapes")
+        context.outputs = [
+            (shape, make_contiguous_strides_for(shape), binding.dtype)
+            for shape, binding in zip(sizes, self._outputs, strict=True)
+        ]
         context.scratch_size = (
             handle.update_device_memory_size_for_shapes()
             if self._is_dynamic
             else self._engine.device_memory_size_v2
         )
+        if not context.scratch_size:
+            handle.set_device_memory(self._nothing.data_ptr(), 0)
         context.shapes = shapes
 
-    def _bind(self, handle: Any, tensors: Sequence[torch.Tensor], scratch: torch.Tensor) -> None:
-        # TensorRT wants an address even for an empty tensor.
-        nothing = self._nothing.data_ptr()
-        handle.set_device_memory(scratch.data_ptr() or nothing, scratch.numel())
+    def _bind(self, context: _Context, tensors: Sequence[torch.Tensor]) -> None:
         for name, tensor in zip(self._names, tensors, strict=True):
-            bound = handle.set_tensor_address(name, tensor.data_ptr() or nothing)
-            self._library.checked(bound, "bind a tensor")
-
-    def _enqueue(self, context: _Context, stream: torch.cuda.Stream) -> None:
-        self._library.checked(context.handle.execute_async_v3(stream.cuda_stream), "run the engine")
+            # TensorRT wants an address even for an empty tensor.
+            address = tensor.data_ptr() or self._nothing.data_ptr()
+            if context.addresses.get(name) != address:
+                bound = context.handle.set_tensor_address(name, address)
+                self._library.checked(bound, "bind a tensor")
+                context.addresses[name] = address

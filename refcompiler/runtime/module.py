@@ -1,7 +1,9 @@
 """The `nn.Module` that compilation returns."""
 
 import contextlib
+import dataclasses
 import itertools
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -13,14 +15,26 @@ from torch.utils import _pytree as pytree
 from refcompiler import graphs
 from refcompiler.autocast.report import PrecisionReport
 from refcompiler.errors import InputError, OptionError
-from refcompiler.export.program import Program
-from refcompiler.lowering import Lowered
+from refcompiler.export.signature import CallStructure, Signature
 from refcompiler.partitioning import SupportSummary
 from refcompiler.runtime import cuda_graphs, tf32
 from refcompiler.runtime.segment import Segment
 from refcompiler.settings import Settings
 
 _MAX_CHECKED_SHAPES = 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class Frame:
+    """All that surrounds the segments. A call is `epilogue(*inputs, *state, *body(...))`."""
+
+    signature: Signature
+    call: CallStructure | None  # None: the caller passes the flat inputs
+    out_spec: pytree.TreeSpec | None
+    epilogue: Graph
+    state: list[torch.Tensor]  # the buffers that the model mutates
+    mutated: list[int]  # positions of the inputs that it mutates
+    is_capturable: bool  # as one CUDA graph
 
 
 class CompiledModule(nn.Module):
@@ -31,8 +45,7 @@ class CompiledModule(nn.Module):
 
     def __init__(
         self,
-        program: Program,
-        lowered: Lowered,
+        frame: Frame,
         body: GraphModule,
         summary: SupportSummary,
         precisions: PrecisionReport | None,
@@ -42,23 +55,26 @@ class CompiledModule(nn.Module):
         for name, child in body.named_children():
             self.add_module(name, child)
         self.train(False)
-        self.summary, self.settings, self.device = summary, settings, program.device
-        self.signature, self.precisions = program.signature, precisions
-        self._call, self._out_spec = program.call, program.out_spec
-        self._state, self.mutated = lowered.state, lowered.mutated
+        assert settings.device is not None
+        self.frame, self.summary, self.precisions = frame, summary, precisions
+        self.settings, self.device = settings, settings.device
+        self._returns_one = frame.out_spec is not None and frame.out_spec.is_leaf()
         self._checked: set[Hashable] = set()
         # Bound methods, so that these two do not become children.
         self._body: Callable[..., Sequence[Any]] = body.forward
-        self._epilogue = graphs.to_module(lowered.epilogue).forward
+        self._epilogue = graphs.to_module(frame.epilogue).forward
         self._replayer = None
+        self._shortcut = _shortcut(body, frame) if settings.use_cuda_graphs else None
         segments = [child for child in self.children() if isinstance(child, Segment)]
         self.executor = segments[0].runner.executor if segments else "pytorch"
-        if settings.use_cuda_graphs and self.executor == "tensorrt":
-            if cuda_graphs.is_capturable(lowered.body, self.device):
+        if settings.use_cuda_graphs and self.executor == "tensorrt" and not self._shortcut:
+            if frame.is_capturable:
                 self._replayer = cuda_graphs.Replayer(self._run_body, self.device)
             else:
                 for segment in segments:
                     segment.use_cuda_graphs()
+        # Engines alone can neither fail on their data nor leave a trace.
+        self.is_harmless = self._replayer is not None and not summary.fallbacks
 
     @property
     def graph(self) -> Graph:
@@ -66,22 +82,21 @@ class CompiledModule(nn.Module):
         return self._body.__self__.graph  # type: ignore[attr-defined]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        assert self._call is not None
-        assert self._out_spec is not None
-        inputs = self._call.flatten(args, kwargs)
+        frame = self.frame
+        assert frame.call is not None
+        inputs = frame.call.flatten(args, kwargs)
         key = self.check(inputs)
-        if self.mutated and (pair := self.overlap(inputs)):
-            written, other = (self.signature.slots[index].name for index in pair)
+        if frame.mutated and (pair := self.overlap(inputs)):
+            written, other = (frame.signature.slots[index].name for index in pair)
             raise InputError(
                 f"the model writes to input {written!r}, which shares memory with input "
                 f"{other!r}; pass a copy of one"
             )
         outputs = self.run(inputs, key)
-        return (
-            outputs[0]
-            if self._out_spec.is_leaf()
-            else pytree.tree_unflatten(outputs, self._out_spec)
-        )
+        if self._returns_one:
+            return outputs[0]
+        assert frame.out_spec is not None
+        return frame.out_spec.unflatten(outputs)
 
     def check(self, inputs: Sequence[Any]) -> Hashable:
         """Raise `InputError` unless the flat inputs fit, and return a key for their shapes."""
@@ -91,7 +106,7 @@ class CompiledModule(nn.Module):
         except TypeError:  # an unhashable argument, which the signature will name
             known = False
         if not known:
-            self.signature.check(inputs)
+            self.frame.signature.check(inputs)
             if len(self._checked) >= _MAX_CHECKED_SHAPES:
                 self._checked.clear()
             self._checked.add(key)
@@ -99,20 +114,25 @@ class CompiledModule(nn.Module):
 
     def run(self, inputs: Sequence[Any], key: Hashable) -> Sequence[Any]:
         """Run on flat inputs, given their key from `check`."""
-        recording = torch.is_grad_enabled()
-        torch._C._set_grad_enabled(False)
-        try:
-            if self._replayer is None:
-                results = self._run_body(*inputs, *self._state)
-            else:
-                results = self._replayer(*inputs, *self._state, key=key)
-            return self._epilogue(*inputs, *self._state, *results)
-        finally:
-            torch._C._set_grad_enabled(recording)
+        if self._shortcut is not None:
+            return self._shortcut(inputs)
+        return self.deliver(inputs, self.compute(inputs, key))
+
+    def compute(self, inputs: Sequence[Any], key: Hashable) -> Sequence[Any]:
+        """The half of `run` that writes to no input and no buffer."""
+        if self._shortcut is not None:
+            return self._shortcut(inputs)
+        if self._replayer is None:
+            return _without_gradients(self._run_body, *inputs, *self.frame.state)
+        return _without_gradients(self._replayer.call, (*inputs, *self.frame.state), key)
+
+    def deliver(self, inputs: Sequence[Any], results: Sequence[Any]) -> Sequence[Any]:
+        """The other half."""
+        return _without_gradients(self._epilogue, *inputs, *self.frame.state, *results)
 
     def set_state(self, values: Sequence[torch.Tensor]) -> None:
         """Overwrite the buffers that the model mutates."""
-        for buffer, value in zip(self._state, values, strict=True):
+        for buffer, value in zip(self.frame.state, values, strict=True):
             buffer.copy_(value)
 
     def _run_body(self, *inputs: Any) -> Sequence[Any]:
@@ -126,14 +146,14 @@ class CompiledModule(nn.Module):
     def overlap(self, inputs: Sequence[Any], weights: Sequence[Any] = ()) -> tuple[int, int] | None:
         """A mutated input and another tensor in the same memory, which tracing took to be apart."""
         tensors = [*inputs, *weights]
-        for written, other in itertools.product(self.mutated, range(len(tensors))):
+        for written, other in itertools.product(self.frame.mutated, range(len(tensors))):
             if written != other and _overlap(tensors[written], tensors[other]):
                 return written, other
         return None
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         """`to`, `cuda`, `half` and the like. Engines cannot follow them, so they must be idle."""
-        dtypes = [slot.dtype for slot in self.signature.slots if slot.dtype is not None]
+        dtypes = [slot.dtype for slot in self.frame.signature.slots if slot.dtype is not None]
         for probe in (torch.empty(0, dtype=dtype, device=self.device) for dtype in dtypes):
             if ((moved := fn(probe)).dtype, moved.device) != (probe.dtype, probe.device):
                 raise OptionError(
@@ -144,6 +164,41 @@ class CompiledModule(nn.Module):
 
     def extra_repr(self) -> str:
         return f"executor={self.executor}, device={self.device}"
+
+
+def _shortcut(
+    body: GraphModule, frame: Frame
+) -> Callable[[Sequence[Any]], Sequence[torch.Tensor]] | None:
+    """`run`, for a module that is one small engine and nothing else."""
+    calls = [n for n in body.graph.nodes if n.op.startswith("call_") and not _is_pick(n)]
+    segment = getattr(body, calls[0].target) if [n.op for n in calls] == ["call_module"] else None
+    if not (isinstance(segment, Segment) and segment.is_small) or frame.state:
+        return None
+    inputs, results = graphs.placeholders(body.graph), graphs.outputs(body.graph)
+    returned = graphs.placeholders(frame.epilogue)[len(inputs) :]
+    is_plain = (
+        all(node.op in ("placeholder", "output") for node in frame.epilogue.nodes)
+        and list(graphs.outputs(frame.epilogue)) == returned
+        and all(map(_is_pick, results))
+        and [node.args[1] for node in results] == list(range(len(segment.bindings.outputs)))
+    )
+    if not is_plain:
+        return None
+    positions, run = [inputs.index(node) for node in calls[0].args], segment.run
+    if positions == list(range(len(positions))):
+        return run
+    return lambda given: run([given[index] for index in positions])
+
+
+def _is_pick(node: Any) -> bool:
+    return getattr(node, "target", None) is operator.getitem
+
+
+def _without_gradients(function: Callable[..., Sequence[Any]], *args: Any) -> Sequence[Any]:
+    if not torch.is_grad_enabled():
+        return function(*args)
+    with torch.no_grad():
+        return function(*args)
 
 
 def _overlap(first: torch.Tensor, second: Any) -> bool:

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.fx import Graph
 
-from refcompiler.conversion.translate import Translation
+from refcompiler.conversion.translate import Bindings
 from refcompiler.runtime.cuda_graphs import Replayer
 from refcompiler.runtime.engine import Engine
 from refcompiler.runtime.simulator import Simulator
@@ -16,33 +17,44 @@ class Segment(nn.Module):
     """Adapts a segment's arguments to its network's inputs, and the outputs back."""
 
     def __init__(
-        self, translation: Translation, runner: Engine | Simulator, device: torch.device
+        self, source: Graph, bindings: Bindings, runner: Engine | Simulator, device: torch.device
     ) -> None:
         super().__init__()
-        self.runner = runner
+        self.source: Graph | None = source  # with its weights on the host, for `save`
+        self.bindings, self.runner, self._device = bindings, runner, device
+        self.is_small = isinstance(runner, Engine) and runner.is_small
         self._replayer: Replayer | None = None
-        self._inputs, self._outputs, self._device = translation.inputs, translation.outputs, device
+        self._returns_as_is = all(
+            binding.restore is None and binding.dtype == binding.returned_dtype
+            for binding in bindings.outputs
+        )
 
     def use_cuda_graphs(self) -> None:
         """For a model that cannot be captured whole."""
-        self._replayer = Replayer(self._run, self._device)
+        if not self.is_small:
+            self._replayer = Replayer(lambda *args: self.run(args), self._device)
 
     def forward(self, *args: Any) -> Sequence[torch.Tensor]:
-        return (self._replayer or self._run)(*args)
+        return self.run(args) if self._replayer is None else self._replayer(*args)
 
-    def _run(self, *args: Any) -> Sequence[torch.Tensor]:
-        inputs = [
-            torch.empty((args[binding.argument], 0), dtype=binding.dtype, device=self._device)
-            if binding.is_size
-            else args[binding.argument].to(binding.dtype).contiguous().resolve_neg()
-            for binding in self._inputs
-        ]
-        return tuple(
+    def run(self, args: Sequence[Any]) -> Sequence[torch.Tensor]:
+        inputs = []
+        for binding in self.bindings.inputs:
+            x = args[binding.argument]
+            if binding.is_size:
+                x = torch.empty((x, 0), dtype=binding.dtype, device=self._device)
+            elif x.dtype is not binding.dtype or not x.is_contiguous() or x.is_neg():
+                x = x.to(binding.dtype).contiguous().resolve_neg()
+            inputs.append(x)
+        outputs = self.runner(inputs)
+        if self._returns_as_is:
+            return outputs
+        return [
             (output if binding.restore is None else output.permute(binding.restore)).to(
                 binding.returned_dtype
             )
-            for binding, output in zip(self._outputs, self.runner(inputs), strict=True)
-        )
+            for binding, output in zip(self.bindings.outputs, outputs, strict=True)
+        ]
 
     def extra_repr(self) -> str:
         return f"executor={self.runner.executor}"

@@ -137,6 +137,9 @@ _ACTIVATIONS: dict[str, Compute] = {
 
 @_layer("ACTIVATION", "IActivationLayer")
 def activation(layer: Any) -> Compute:
+    if layer.type.name == "HARD_SIGMOID":
+        slope, shift = layer.alpha, layer.beta
+        return lambda x: (x.float() * slope + shift).clamp(0, 1)
     return _ACTIVATIONS[layer.type.name]
 
 

@@ -19,8 +19,8 @@ class Simulator:
 
     def __init__(self, translation: Translation) -> None:
         net = translation.net
-        self._inputs = [binding.name for binding in translation.inputs]
-        self._outputs = [binding.name for binding in translation.outputs]
+        self._inputs = [binding.name for binding in translation.bindings.inputs]
+        self._outputs = [binding.name for binding in translation.bindings.outputs]
         layers = list(map(net.definition.get_layer, range(net.definition.num_layers)))
         makers = {layer.get_output(0).name: layer.type.name for layer in layers}
         self._steps = _in_order([_Step(layer, net, makers) for layer in layers])

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 
 import torch
 
+_LEGACY_STREAM = 1  # CUDA's other name for the default stream
+
 
 class Turns:
     """Lets one caller at a time use a resource, on the host and on the GPU.
@@ -14,36 +16,46 @@ class Turns:
     Hold `lock`, then bracket the GPU work with `begin` and `end`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
         self.lock = threading.RLock()
-        self._finished = torch.cuda.Event()
-        self._stream: torch.cuda.Stream | None = None
+        self._index, self._finished = device.index, torch.cuda.Event()
+        self._stream = torch.cuda.default_stream(device)
+        self._handle: int | None = None
 
-    def begin(self, stream: torch.cuda.Stream) -> None:
-        if self._stream is not None and stream != self._stream:
-            stream.wait_event(self._finished)
+    def begin(self) -> int:
+        """Make the current stream wait its turn, and return its handle."""
+        handle = handle_of_current(self._index)
+        if handle != self._handle:  # a `Stream` object takes as long to make as a launch
+            self._stream, self._handle = torch.cuda.current_stream(self._index), handle
+            self._stream.wait_event(self._finished)
+        return handle
 
-    def end(self, stream: torch.cuda.Stream) -> None:
-        self._finished.record(stream)
-        self._stream = stream
+    def end(self) -> None:
+        self._finished.record(self._stream)
 
     def wait_until_idle(self) -> None:
         self._finished.synchronize()
 
 
+def handle_of_current(index: int) -> int:
+    """Never 0, on which TensorRT may synchronise."""
+    return torch._C._cuda_getCurrentRawStream(index) or _LEGACY_STREAM
+
+
 @functools.cache
-def _side_stream(device: torch.device, purpose: str) -> torch.cuda.Stream:
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
     # PyTorch hands out 32 streams of each priority in turn. Callers rarely take the high-priority
     # ones, so theirs will not be the very stream that we capture on.
     return torch.cuda.Stream(device, priority=-1)
 
 
 @contextlib.contextmanager
-def side_stream(device: torch.device, purpose: str) -> Iterator[torch.cuda.Stream]:
-    """A stream whose work is ordered after, and then before, that of the current stream."""
-    current, side = torch.cuda.current_stream(device), _side_stream(device, purpose)
+def on_side_stream(device: torch.device) -> Iterator[None]:
+    """Switch to a stream whose work is ordered after, and then before, that of the current one."""
+    current, side = torch.cuda.current_stream(device), _side_stream(device)
     side.wait_stream(current)
     try:
-        yield side
+        with torch.cuda.stream(side):
+            yield
     finally:
         current.wait_stream(side)

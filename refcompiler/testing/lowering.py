@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 from refcompiler import pipeline
 from refcompiler.export.dynamo_graph import DynamoGraph
 from refcompiler.export.tracing import choose_device
+from refcompiler.partitioning.partitioner import partition
 from refcompiler.settings import Settings
 
 
@@ -38,7 +39,8 @@ def lower_graph_testing(
 
         def run(*args: Any) -> Any:
             program = graph.capture(args, [*graph.weights, *graph.floats], choose_device([], args))
-            partitioned.append(pipeline.lower_and_partition(pipeline.draft(program, settings))[1])
+            draft = pipeline.draft(program, settings)
+            partitioned.append(partition(pipeline.lower(draft)[0].body, draft.settings)[0])
             return module(*args)
 
         return run

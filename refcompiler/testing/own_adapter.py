@@ -14,6 +14,7 @@ from refcompiler.backend import graphs_run_by
 from refcompiler.conversion import library
 from refcompiler.conversion.translate import translate
 from refcompiler.export.exported import capture
+from refcompiler.partitioning.partitioner import partition
 from refcompiler.runtime.assembly import SIMULATOR_WARNING
 from refcompiler.settings import LOADER, Settings
 from refcompiler.testing.adapters import (
@@ -85,14 +86,13 @@ class RefCompiler(Adapter):
         yield "capture"
         draft = pipeline.draft(program, settings)
         yield "purifying"
-        _, body, summary, _ = pipeline.lower_and_partition(draft)
+        body, summary = partition(pipeline.lower(draft)[0].body, draft.settings)
         yield "lowering and partitioning"
         loaded = library.load(program.device.type == "cuda")
         for call in body.graph.find_nodes(op="call_module"):
             if call.target in summary.segments:
                 segment = call.meta[graphs.ATTRIBUTE].graph
-                with loaded.exclusive():
-                    translate(segment, program.signature.ranges, loaded, draft.settings)
+                translate(segment, program.signature.ranges, loaded, draft.settings)
         yield "conversion"
 
 

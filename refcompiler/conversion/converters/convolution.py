@@ -4,12 +4,15 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from refcompiler import symbols
 from refcompiler.conversion.network import Network
 from refcompiler.conversion.value import Value
 from refcompiler.graphs import aten
 from refcompiler.registry import FLOATS, converter
+
+_CHANNELS = 8
 
 
 def per_dim(values: Sequence[int], count: int) -> list[int]:
@@ -60,6 +63,13 @@ def convolution(
                 net, x, weight, groups, zip(shape[2:], stride, padding, dilation, strict=True)
             )
             stride, padding = [1] * len(stride), [0] * len(stride)
+        elif count == 2 and groups == 1 and _is_thin(x, weight, stride):
+            for axis in _axes(x, weight, stride):
+                x, weight = _unrolled(
+                    net, x, weight, 2 + axis, stride[axis], padding[axis], dilation[axis]
+                )
+                stride[axis], padding[axis], dilation[axis] = 1, 0, 1
+            x, weight = (_with_whole_channels(each) for each in (x, weight))
         geometry = {"stride_nd": stride, "padding_nd": padding, "dilation_nd": dilation}
         shift = None if bias is None or weight.constant is None else bias.to(x.dtype).constant
         result = _apply(net, "convolution_nd", x, weight, shift, num_groups=groups, **geometry)
@@ -67,6 +77,43 @@ def convolution(
     if bias is not None:
         result = result + bias.to(x.dtype).along(1, x.rank)
     return result.reshape(net.shape) if count == 1 else result
+
+
+def _is_thin(x: Value, weight: Value, stride: list[int]) -> bool:
+    """Whether this is a network's first layer, on so few channels that TensorRT's kernel crawls."""
+    is_known = weight.constant is not None and -1 not in x.dims[1:]
+    return is_known and x.dims[1] < _CHANNELS and min(stride) > 1 and min(weight.dims[2:]) > 3
+
+
+def _axes(x: Value, weight: Value, stride: list[int]) -> list[int]:
+    return [0, 1] if stride[0] >= weight.dims[2] else [1]
+
+
+def _unrolled(
+    net: Network, x: Value, weight: Value, dim: int, stride: int, padding: int, dilation: int
+) -> tuple[Value, Value]:
+    """The operands of an equal convolution, with the window's taps along `dim` as channels."""
+    taps, size = weight.dims[dim], x.dims[dim]
+    steps = torch.arange(0, size + 2 * padding - dilation * (taps - 1), stride)
+    places = torch.arange(taps)[:, None] * dilation + steps - padding
+    inside = (places >= 0) & (places < size)
+    x = x.take(Value(net, places.clamp(0, size - 1)), dim)
+    if not inside.all():
+        x = net.where(Value(net, inside).reshape([*inside.shape, *[1] * (3 - dim)]), x, 0)
+
+    def folded(each: Value) -> Value:
+        moved = each.permute([0, 1, dim, *(other for other in (2, 3, 4) if other != dim)])
+        return moved.reshape([moved.shape[0], moved.dims[1] * taps, *moved.dims[3:]])
+
+    return folded(x), folded(weight.unsqueeze(dim + 1))
+
+
+def _with_whole_channels(x: Value) -> Value:
+    """Padded with zeros, to a count that the fast kernels take."""
+    channels = -(-x.dims[1] // _CHANNELS) * _CHANNELS
+    if x.constant is not None:
+        return Value(x.net, F.pad(x.constant, (0, 0, 0, 0, 0, channels - x.dims[1])))
+    return x.pad([0] * 4, [x.shape[0], channels, *x.shape[2:]], 0)
 
 
 def _apply(

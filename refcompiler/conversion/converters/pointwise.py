@@ -138,6 +138,12 @@ def gelu(net: Network, x: Value, approximate: str) -> Value:
     return net.activation("GELU_TANH" if approximate == "tanh" else "GELU_ERF", x)
 
 
+@converter(aten.hardswish.default, dtypes=FLOATS)
+def hardswish(net: Network, x: Value) -> Value:
+    """In the form that a convolution absorbs."""
+    return x * net.activation("HARD_SIGMOID", x, alpha=1 / 6, beta=0.5)
+
+
 def extremum(net: Network, op: str, left: Value, right: Value) -> Value:
     """MAX or MIN that returns NaN if either operand is NaN."""
     if left.dtype == torch.bool:

@@ -1,0 +1,61 @@
+"""Puts an exported program's weights back into its graph."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Graph, GraphModule
+from torch.utils import _pytree as pytree
+
+from refcompiler import graphs
+
+_WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+
+
+class Unlifted(NamedTuple):
+    graph: Graph
+    in_spec: pytree.TreeSpec
+    out_spec: pytree.TreeSpec
+    argument_names: Sequence[str]
+    range_constraints: Mapping[Any, Any]
+
+
+def from_program(program: ExportedProgram) -> Unlifted:
+    """Without `ep.module()` where it can be, since its time grows as the square of the modules."""
+    specs, call = program.graph_signature, program.module_call_graph[0].signature
+    is_plain = all(spec.kind in (*_WEIGHTS, InputKind.USER_INPUT) for spec in specs.input_specs)
+    is_plain &= all(spec.kind is OutputKind.USER_OUTPUT for spec in specs.output_specs)
+    if not (is_plain and call and call.forward_arg_names):
+        return from_module(program.module(check_guards=False))
+    weights = {**program.constants, **program.state_dict}
+    graph = graphs.from_module(program.graph_module)
+    for node, spec in zip(graphs.placeholders(graph), specs.input_specs, strict=True):
+        if spec.kind in _WEIGHTS:
+            with graph.inserting_before(node):
+                weight = graphs.add_constant(graph, weights[spec.target], graphs.value(node))
+            node.replace_all_uses_with(weight)
+            graph.erase_node(node)
+    return Unlifted(
+        graph, call.in_spec, call.out_spec, call.forward_arg_names, program.range_constraints
+    )
+
+
+def from_module(module: Any) -> Unlifted:
+    info = module.graph._codegen.pytree_info
+    graph = graphs.from_module(module)
+    return Unlifted(graph, info.in_spec, info.out_spec, info.orig_args, module.range_constraints)
+
+
+def is_unlifted(module: GraphModule) -> bool:
+    """Whether this is `ep.module()`, with example values that still describe it."""
+    if not hasattr(module, "range_constraints"):
+        return False
+    for node in graphs.from_module(module).nodes:
+        example, weight = graphs.value(node), graphs.constant_of(node)
+        if node.op == "call_function" and node.users and example is None:
+            return False
+        both = weight is not None and example is not None
+        if both and any(getattr(weight, k) != getattr(example, k) for k in ("dtype", "device")):
+            return False
+    return True
