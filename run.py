@@ -17,7 +17,10 @@ PYTHON = TOOLS / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
 def main(arguments: list[str]) -> int:
     if not arguments or arguments[0].startswith("-"):
-        print(f"{__doc__}\nEnvironments: tests, lint, types, conformance, bench", file=sys.stderr)
+        print(
+            f"{__doc__}\nEnvironments: tests, lint, types, wheel, conformance, bench",
+            file=sys.stderr,
+        )
         return 2
     ready = TOOLS / "ready"
     if not (ready.exists() and PYTHON.exists()):

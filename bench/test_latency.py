@@ -18,16 +18,12 @@ def row_name(case, point):
 
 def pytest_generate_tests(metafunc):
     contestants = line_up(metafunc.config)
+    cases = workloads.ON_DEVICE[target_of(metafunc.config).device.type]
     rows = [
-        pytest.param(
-            Workload(workloads.__name__, case, case.id),
-            point,
-            contestant,
-            id=f"{row_name(case, point)}-{contestant.label}",
-        )
-        for case in workloads.ON_DEVICE[target_of(metafunc.config).device.type]
-        for point in points_of(case)
-        for contestant in contestants
+        pytest.param(workload, point, who, id=f"{row_name(workload.case, point)}-{who.label}")
+        for workload in [Workload(workloads.__name__, case) for case in cases]
+        for point in points_of(workload.case)
+        for who in contestants
     ]
     metafunc.parametrize(("workload", "point", "contestant"), rows)
 

@@ -54,6 +54,8 @@ LAYERS = {
         (2, 2, 19, 23),
     ),
     "conv2d-patches": (partial(nn.Conv2d, 3, 16, 4, 4), (2, 3, 17, 14)),
+    "conv2d-long-stride": (partial(nn.Conv2d, 48, 64, (16, 1), (16, 1)), (2, 48, 64, 14)),
+    "conv1d-long-stride": (partial(nn.Conv1d, 16, 32, 12, 10, 3, groups=2), (2, 16, 95)),
     "conv3d": (partial(nn.Conv3d, 4, 6, 2), (2, 4, 5, 6, 7)),
     "conv1d-norm": (partial(conv_norm, 1), (2, 4, 17)),
     "conv2d-norm": (partial(conv_norm, 2, bias=False), IMAGE),

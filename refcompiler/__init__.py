@@ -8,6 +8,8 @@ from refcompiler.errors import RefCompilerError, RefCompilerWarning
 from refcompiler.explanation import explain
 from refcompiler.extension import converter
 from refcompiler.inputs import Input
+from refcompiler.refitting import refit
+from refcompiler.saving import load, save
 
 __version__ = "0.1.0"
 
@@ -21,7 +23,10 @@ __all__ = [
     "converter",
     "dynamo",
     "explain",
+    "load",
     "partitioning",
+    "refit",
+    "save",
     "trace",
 ]
 

@@ -31,6 +31,18 @@ class TensorRTError(RefCompilerError, RuntimeError):
     """TensorRT could not build, load or run a segment."""
 
 
+class StorageError(RefCompilerError):
+    """A module cannot be saved, or a file cannot be loaded."""
+
+
+class LimitError(RefCompilerError, ValueError):
+    """A graph, a nesting or a size is beyond one of `limits`."""
+
+
+class OutOfMemoryError(RefCompilerError, torch.OutOfMemoryError):
+    """The GPU has too little free memory. Handlers of PyTorch's error catch this one too."""
+
+
 class RefCompilerWarning(UserWarning):
     """Category of every warning that refcompiler issues."""
 
@@ -50,3 +62,9 @@ def first_line(error: BaseException) -> str:
     """Summarise an exception whose message may run to pages."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+
+
+def out_of_memory(action: str, error: BaseException) -> OutOfMemoryError:
+    if isinstance(error, OutOfMemoryError):
+        return error
+    return OutOfMemoryError(f"the GPU ran out of memory while {action}: {error}")

@@ -2,23 +2,30 @@
 
 import contextlib
 import dataclasses
+import logging
 import sys
 from collections.abc import Iterator
 
 import torch
+from torch.fx import GraphModule
 
 from refcompiler import lowering, support
 from refcompiler.autocast import casting, planning
 from refcompiler.autocast.calibration import Data
 from refcompiler.autocast.report import PrecisionReport
-from refcompiler.export.program import Program
+from refcompiler.export.program import Program, warn_of_training, weight_shapes
 from refcompiler.lowering.mutation import Pure
 from refcompiler.lowering.subgraphs import SubgraphTracer
+from refcompiler.partitioning import SupportSummary
 from refcompiler.partitioning.partitioner import partition
 from refcompiler.runtime import assembly, cuda_graphs
 from refcompiler.runtime.engine import Kernels
 from refcompiler.runtime.module import CompiledModule, Frame
+from refcompiler.runtime.segment import Segment
 from refcompiler.settings import Settings
+from refcompiler.storage import cache
+
+logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +37,7 @@ class Draft:
     tracer: SubgraphTracer
     pure: Pure
     plan: planning.Plan | None
+    weight_shapes: dict[str, int]
     kernels: Kernels = dataclasses.field(default_factory=Kernels)
 
 
@@ -38,16 +46,18 @@ def draft(program: Program, settings: Settings, data: Data | None = None) -> Dra
     debug(settings, "exported graph", program.graph)
     if program.is_whole_model:
         support.warn_of_absent_modules(program.graph, settings)
-    tracer, plan = SubgraphTracer(program.fake_mode), None
+    warn_of_training(program.graph)
+    tracer, plan, shapes = SubgraphTracer(program.fake_mode), None, weight_shapes(program.graph)
     with plain_torch(program.device):
         pure = lowering.purify(program, settings, tracer)
         if settings.enable_autocast:
             plan = planning.make_plan(pure, program, settings, tracer, data)
-    return Draft(program, settings, tracer, pure, plan)
+    return Draft(program, settings, tracer, pure, plan, shapes)
 
 
 def lower(draft: Draft) -> tuple[lowering.Lowered, PrecisionReport | None]:
     pure, precisions = draft.pure, None
+    logger.info("lowering %d nodes", len(pure.graph.nodes))
     with plain_torch(draft.program.device):
         if draft.plan is not None:
             pure, precisions = casting.apply(pure, draft.plan, draft.tracer)
@@ -65,8 +75,7 @@ def assemble(
     if settings.dryrun:
         print(f"Dry run: nothing was built, and the module runs in PyTorch.\n{summary}")
     else:
-        ranges = program.signature.ranges
-        summary = assembly.build_segments(body, summary, ranges, settings, draft.kernels)
+        summary = _build(draft, body, summary)
     assembly.prepare_for_pytorch(body)
     frame = Frame(
         program.signature,
@@ -76,8 +85,23 @@ def assemble(
         lowered.state,
         lowered.mutated,
         cuda_graphs.is_capturable(lowered.body, program.device),
+        draft.weight_shapes,
     )
     return CompiledModule(frame, body, summary, precisions, settings)
+
+
+def _build(draft: Draft, body: GraphModule, summary: SupportSummary) -> SupportSummary:
+    settings, ranges = draft.settings, draft.program.signature.ranges
+    entry = cache.Entry(body, summary, ranges, settings)
+    found = entry.read()
+    kernels, stored = found or (draft.kernels, {})
+    built = assembly.build_segments(body, summary, ranges, settings, kernels, stored)
+    if found is None and built.segments == summary.segments:
+        entry.write(body)
+    for child in body.children():
+        if isinstance(child, Segment) and draft.program.call is None:
+            child.source = None  # a graph of `torch.compile` is never saved
+    return built
 
 
 def finish(draft: Draft) -> CompiledModule:

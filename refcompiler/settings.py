@@ -2,8 +2,10 @@
 
 import dataclasses
 import difflib
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -98,6 +100,12 @@ def _one_of(*words: str) -> Callable[[Any], str]:
     return parse
 
 
+def _folder(value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike) or not value or "\0" in str(value):
+        raise ValueError("expected a folder's path")
+    return Path(value).expanduser().absolute()
+
+
 def _of_kind(is_right: Callable[[Any], bool], what: str) -> Callable[[Any], tuple[Any, ...]]:
     def parse(value: Any) -> tuple[Any, ...]:
         members = tuple(_members(value))
@@ -166,6 +174,11 @@ class Settings:
     version_compatible: bool = _option(False)
     hardware_compatible: bool = _option(False)
     pass_through_build_failures: bool = _option(False)
+    # The engine cache
+    cache_built_engines: bool = _option(False)
+    reuse_cached_engines: bool = _option(False)
+    engine_cache_dir: Path | None = _option(None, _folder)
+    engine_cache_size: int = _option(5 << 30, _integer(0))
     # Runtime
     use_cuda_graphs: bool = _option(True)
 
@@ -196,9 +209,21 @@ class Settings:
             raise OptionError(
                 "placement='measured' tries ops in PyTorch, which require_full_compilation forbids"
             )
+        idle = [name for name in ("engine_cache_dir", "engine_cache_size") if name in values]
+        is_cached = values.get("cache_built_engines") or values.get("reuse_cached_engines")
+        if not is_cached and any(values[name] != getattr(cls, name) for name in idle):
+            warn(
+                "neither cache_built_engines nor reuse_cached_engines is set, so these have no "
+                f"effect: {', '.join(idle)}"
+            )
         return cls(**_with_autocast_implied(values, calibration_loader(options) is not None))
 
 
+# Those that shape an engine, given its graph.
+BUILD_OPTIONS = (
+    *("truncate_double", "disable_tf32", "use_fp32_acc", "optimization_level", "max_aux_streams"),
+    *("workspace_size", "version_compatible", "hardware_compatible"),
+)
 LOADER = "autocast_calibration_dataloader"
 _SHORT_FLOATS = frozenset({torch.float16, torch.bfloat16})
 
@@ -243,14 +268,14 @@ _ALWAYS = ("use_python_runtime", "use_explicit_typing")
 
 _TORCH_TENSORRT_ONLY = frozenset(
     """
-    assume_dynamic_shape_support attn_bias_is_causal cache_built_engines calibrator capability
+    assume_dynamic_shape_support attn_bias_is_causal calibrator capability
     cpu_memory_budget cuda_graph_strategy custom_engine_cache decompose_attention
     disabled_constant_fold_exclusions dla_global_dram_size dla_local_dram_size dla_sram_size
     dynamic_shapes_kernel_specialization_strategy dynamically_allocate_resources
     enable_cross_compile_for_windows enable_resource_partitioning enable_weight_streaming
-    engine_cache_dir engine_cache_size engine_capability fallback_data_dependent_ops
+    engine_capability fallback_data_dependent_ops
     immutable_weights l2_limit_for_tiling lazy_engine_init make_refittable num_avg_timing_iters
-    offload_module_to_cpu refit refit_identical_engine_weights reuse_cached_engines
+    offload_module_to_cpu refit refit_identical_engine_weights
     runtime_cache_path sparse_weights strip_engine_weights tiling_optimization_level
     timing_cache_path use_complex_decomposition use_distributed_mode_trace
     """.split()  # noqa: SIM905

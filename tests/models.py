@@ -7,6 +7,7 @@ from torch import nn
 import refcompiler
 from refcompiler.backend import graphs_run_by
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 

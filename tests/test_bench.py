@@ -99,7 +99,7 @@ def test_a_backend_that_is_asked_for_must_exist(text, message):
 
 def test_a_usual_peer_that_is_missing_is_skipped():
     case = workloads.workloads.by_id["bench/five_ops/float32"]
-    workload = arena.Workload(workloads.__name__, case, case.id)
+    workload = arena.Workload(workloads.__name__, case)
     missing = contestants.Contestant("missing", contestants.PEER, "missing")
     with contextlib.closing(arena.Arena(CPU, {workload: [missing]}, arena.Effort(turns=1))) as ring:
         result = ring.result(workload, missing)

@@ -21,6 +21,13 @@ def affine(x):
     return x * 2 + 1
 
 
+def long_chain(x):
+    """Too many kernels to be enqueued plainly."""
+    for _ in range(4):
+        x = x.flip(0) - x.amax()
+    return x
+
+
 def whole_numbers(*shape):
     return torch.randint(-99, 99, shape, device="cuda").float()
 
@@ -69,8 +76,9 @@ def test_the_cache_of_graphs_is_bounded_and_makes_way_for_new_traffic():
 
 
 @with_and_without_graphs
-def test_work_is_ordered_on_the_callers_stream(use_cuda_graphs):
-    compiled = build(affine, whole_numbers(256), use_cuda_graphs=use_cuda_graphs)
+@pytest.mark.parametrize("model", [affine, long_chain])
+def test_work_is_ordered_on_the_callers_stream(use_cuda_graphs, model):
+    compiled = build(model, whole_numbers(256), use_cuda_graphs=use_cuda_graphs)
     for stream in [torch.cuda.Stream(), torch.cuda.default_stream()] * 3:
         x, values = torch.zeros(256, device="cuda"), whole_numbers(256)
         torch.cuda.synchronize()
@@ -78,27 +86,68 @@ def test_work_is_ordered_on_the_callers_stream(use_cuda_graphs):
             torch.cuda._sleep(50_000_000)  # an engine on any other stream would still read zeros
             result = compiled(x.copy_(values)) + 0
         stream.synchronize()
-        assert torch.equal(result, affine(values))
+        assert torch.equal(result, model(values))
 
 
-@with_and_without_graphs
-def test_threads_on_their_own_streams(use_cuda_graphs):
-    def model(x):
+@pytest.mark.parametrize("kind", ["replayed", "enqueued", "small"])
+def test_eight_threads_on_their_own_streams_make_ten_thousand_calls(kind):
+    def scan(x):
         return (x * 2).cumsum(1).flip(0) - x
 
-    compiled = build(model, ranged(1, 2, 8, 4096), use_cuda_graphs=use_cuda_graphs)
-    batches = [
-        [whole_numbers(1 + (thread + i) % 3, 4096) for i in range(100)] for thread in range(4)
-    ]
+    model, sizes = (affine, [2]) if kind == "small" else (scan, [1, 2, 3])
+    example = whole_numbers(2, 4096) if kind == "small" else ranged(1, 2, 8, 4096)
+    compiled = build(model, example, use_cuda_graphs=kind != "enqueued")
+    batches = [[whole_numbers(n, 4096) for n in sizes * 5] for _ in range(8)]
     torch.cuda.synchronize()
 
     def work(batch):
         with torch.cuda.stream(torch.cuda.Stream()):
-            results = [compiled(x) for x in batch]
-            return all(torch.equal(y, model(x)) for x, y in zip(batch, results, strict=True))
+            wrong, expected = torch.zeros((), device="cuda"), list(map(model, batch))
+            for call in range(1250):
+                index = call % len(batch)
+                wrong += (compiled(batch[index]) != expected[index]).any()
+            return wrong.item()
 
-    with concurrent.futures.ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(work, batches)) == [True] * 4
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(work, batches)) == [0] * 8
+
+
+def test_a_small_engine_is_enqueued_on_the_callers_own_tensors():
+    compiled = build(lambda unused, x, y: (y - x, x * 2), *whole_numbers(3, 8, 8))
+    assert compiled._replayer is None
+    unused, x, y = whole_numbers(3, 8, 8)
+    misaligned = whole_numbers(65)[1:].view(8, 8)
+    for given in (x, x.T, misaligned, x[:1].expand(8, 8), x._neg_view(), x):
+        torch.testing.assert_close(compiled(unused, given, y), (y - given, given * 2))
+
+
+def test_the_torch_compile_door_drops_an_early_result_if_the_weights_changed():
+    model, x = nn.Linear(8, 8, bias=False).cuda(), whole_numbers(8, 8)
+    model.weight.copy_(torch.eye(8))
+    compiled = torch.compile(lambda x: long_chain(model(x)), backend="refcompiler")
+    for _ in range(2):
+        for _ in range(4):
+            assert torch.equal(compiled(x), long_chain(model(x)))
+        model.weight.mul_(2)
+
+
+def test_a_lack_of_memory_is_named_and_leaves_the_module_usable():
+    compiled = build(lambda x: x[:, None] * x, ranged(1, 4, 1 << 15))
+    x, total = whole_numbers(4), torch.cuda.get_device_properties(0).total_memory
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**28) / total)
+    try:
+        for _ in range(3):  # plainly, and then while capturing
+            with pytest.raises(RefCompilerError, match="ran out of memory while running") as caught:
+                compiled(whole_numbers(1 << 14))
+        with pytest.raises(RefCompilerError, match="ran out of memory while moving the model"):
+            build(nn.Linear(1 << 13, 1 << 14), torch.ones(1, 1 << 13), device="cuda")
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert isinstance(caught.value, torch.OutOfMemoryError)
+    for _ in range(3):
+        assert torch.equal(compiled(x), x[:, None] * x)
+    assert captures(compiled) == 1
 
 
 @pytest.mark.parametrize("warm_calls", [1, 3])
@@ -130,7 +179,7 @@ def test_a_failed_capture_warns_and_leaves_the_gpu_usable():
 
 @pytest.mark.parametrize(
     "model",
-    [lambda x: (x * 2)[x > 0].sum() + x, lambda x: (x * 2 + torch.randint_like(x, 1000)) + 1],
+    [lambda x: long_chain(x)[x > 0].sum() + x, lambda x: long_chain(x) + torch.randint_like(x, 9)],
     ids=["synchronises", "random"],
 )
 def test_only_the_engines_are_captured_around_an_op_that_cannot_be(model):
@@ -140,7 +189,7 @@ def test_only_the_engines_are_captured_around_an_op_that_cannot_be(model):
         results = [(torch.manual_seed(seed), function(x))[1] for function in (compiled, model)]
         assert torch.equal(*results)
     assert compiled._replayer is None
-    assert {captures(getattr(compiled, name)) for name in compiled.summary.segments} == {1}
+    assert [captures(child) for child in compiled.children() if vars(child).get("_replayer")] == [1]
 
 
 def test_pytorch_segments_are_captured_with_the_engines():
@@ -154,13 +203,14 @@ def test_pytorch_segments_are_captured_with_the_engines():
 
 
 def test_captured_under_inference_mode_and_called_outside_it():
-    x = whole_numbers(8)
-    compiled = build(affine, x)
+    x = whole_numbers(256)
+    compiled = build(long_chain, x)
     with torch.inference_mode():
         for _ in range(3):
             compiled(x)
-    with torch.enable_grad():
-        assert torch.equal(compiled((x + 1).requires_grad_()), affine(x + 1))
+    with torch.enable_grad(), pytest.warns(RefCompilerWarning, match="requires a gradient"):
+        assert torch.equal(compiled((x + 1).requires_grad_()), long_chain(x + 1))
+    assert captures(compiled) == 1
 
 
 def test_disable_tf32_overrules_pytorchs_own_switches(monkeypatch):
@@ -180,7 +230,7 @@ def test_dropping_a_module_frees_its_buffers():
     x = whole_numbers(1 << 20)
     gc.collect()
     before = torch.cuda.memory_allocated()
-    compiled = build(affine, x)
+    compiled = build(long_chain, x)
     for _ in range(3):
         compiled(x)
     assert torch.cuda.memory_allocated() >= before + 2 * x.nbytes

@@ -12,9 +12,8 @@ import refcompiler
 from refcompiler import RefCompilerError, RefCompilerWarning, placement
 from refcompiler.testing import zoo
 
-from .models import assert_close_at_tf32, build, needs_gpu, ranged
+from .models import DEVICE, assert_close_at_tf32, build, needs_gpu, ranged
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SMALL = {"width": 32, "heads": 2, "depth": 2}
 BOTH, ATTENTION, LINEAR = (
     f"{families} in PyTorch"

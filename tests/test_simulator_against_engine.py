@@ -335,6 +335,9 @@ def test_every_simulated_kind_has_a_probe():
 
 
 UNSAFE = {
+    "a stride above 8": lambda net, x: net.layer(
+        "convolution_nd", x, 6, (1, 1), torch.ones(6, 4, 1, 1), None, stride_nd=(9, 1)
+    ),
     "broadcast of a computed tensor": lambda net, x: net.layer(
         "elementwise", x, x.narrow(3, 0, 1), net.trt.ElementWiseOperation.SUB
     ),

@@ -5,14 +5,17 @@ import contextlib
 import functools
 import importlib
 import logging
+import re
 import threading
 from typing import Any
 
 import torch
 
-from refcompiler.errors import TensorRTError, first_line
+from refcompiler.errors import OutOfMemoryError, RefCompilerError, TensorRTError, first_line
 
 logger = logging.getLogger(__name__)
+
+INSTALL = "pip install 'tensorrt-rtx>=1.6,<1.7'"
 
 _DTYPES = {
     torch.float32: "FLOAT",
@@ -68,7 +71,7 @@ class Library:
             raise self.failure(action)
         return result
 
-    def failure(self, action: str) -> TensorRTError:
+    def failure(self, action: str) -> RefCompilerError:
         # With none of this thread's, one of TensorRT's own threads may have met the fault.
         messages = self.take_errors() or [message for _, message in self._errors.copy()][-1:]
         if not torch.cuda.is_available():
@@ -76,9 +79,10 @@ class Library:
             messages = [
                 message for message in messages if "CUDA" not in message.upper()
             ] or messages
-        return TensorRTError(
-            f"{self.name} could not {action}: {'; '.join(messages) or 'no reason logged'}"
-        )
+        text = f"{self.name} could not {action}: {'; '.join(messages) or 'no reason logged'}"
+        if re.search(r"out ?of ?memory|allocation failed", text, re.IGNORECASE):
+            return OutOfMemoryError(f"the GPU ran out of memory: {text}")
+        return TensorRTError(text)
 
 
 @functools.cache
@@ -89,11 +93,11 @@ def load(gpu: bool) -> Library:
     for package in packages:
         try:
             return _load(package)
-        except ImportError as error:
+        except (ImportError, OSError) as error:
             problems.append(first_line(error))
     raise TensorRTError(
         f"TensorRT is not available ({'; '.join(problems)}). "
-        "On Linux or Windows, install it with: pip install 'tensorrt-rtx>=1.6,<1.7'"
+        f"On Linux or Windows, install it with: {INSTALL}"
     )
 
 

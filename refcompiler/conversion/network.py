@@ -13,6 +13,8 @@ from refcompiler.settings import Settings
 
 # Over so few elements, the softmax and normalization layers have the fault that `_spread` avoids.
 SHORT_REDUCTION = 7
+# With a longer one, TensorRT-RTX's convolution kernels read the wrong pixels.
+MAX_STRIDE = 8
 PRODUCTS = {"matrix_multiply", "convolution_nd", "deconvolution_nd"}
 
 

@@ -83,7 +83,9 @@ def translate(
 
 
 def _convert(net: Network, sizes: Sizes, node: Node, read: Any) -> Any:
-    entry = registry.CONVERTERS[node.target]  # type: ignore[index]
+    entry = registry.CONVERTERS.get(node.target)  # type: ignore[call-overload]
+    if entry is None:  # a saved graph may have had a user's
+        raise TensorRTError("it has no converter")
     expected = graphs.tensors_in(graphs.value(node))[: entry.results]
     net.dtype = torch.float32 if expected[0].dtype == torch.float64 else expected[0].dtype
     net.result_shapes = lambda: [list(map(sizes, example.shape)) for example in expected]

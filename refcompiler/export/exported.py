@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule
 from torch.utils import _pytree as pytree
 
 from refcompiler import graphs, symbols
-from refcompiler.errors import InputError, OptionError, warn
+from refcompiler.errors import InputError, OptionError, out_of_memory, warn
 from refcompiler.export import ranges, tracing, unlifting
 from refcompiler.export.program import Program, fake_mode_of, flatten, move
 from refcompiler.export.signature import CallStructure, Signature, Slot
@@ -21,6 +21,13 @@ from refcompiler.symbols import Range
 
 
 def capture(model: Any, examples: tracing.Examples | None, device: torch.device | None) -> Program:
+    try:
+        return _capture(model, examples, device)
+    except torch.OutOfMemoryError as error:
+        raise out_of_memory("moving the model and its inputs to it", error) from None
+
+
+def _capture(model: Any, examples: tracing.Examples | None, device: torch.device | None) -> Program:
     given = pytree.tree_leaves(examples)
     if isinstance(model, ExportedProgram):
         traced = [graphs.value(node) for node in graphs.placeholders(model.graph)]
@@ -61,7 +68,7 @@ def _from_unlifted(
         given = None if examples is None else call.flatten(*examples)
         signature = _signature(source.range_constraints, graph, call.leaf_names, given)
         if given is not None:
-            _check_examples(signature, given)
+            check_examples(signature, given)
     except InputError as error:
         raise OptionError(f"the example inputs do not fit the exported program: {error}") from None
     program = Program(graph, fake_mode, device, signature, call, source.out_spec)
@@ -115,7 +122,7 @@ def _signature(
     return Signature(tuple(slots), ranges.buildable(bounds, guards, hints), tuple(guards))
 
 
-def _check_examples(signature: Signature, given: Sequence[Any]) -> None:
+def check_examples(signature: Signature, given: Sequence[Any]) -> None:
     """Hold the examples' dtypes, ranks and fixed sizes against the graph's."""
     for slot, example in zip(signature.slots, given, strict=True):
         if isinstance(example, torch.Tensor | Input):

@@ -1,18 +1,20 @@
 """`Program`: a captured model in the form that the later stages take."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.node import map_aggregate, map_arg
 from torch.utils import _pytree as pytree
 
-from refcompiler import graphs
-from refcompiler.errors import OptionError
+from refcompiler import graphs, limits
+from refcompiler.errors import OptionError, warn
 from refcompiler.export.signature import CallStructure, Signature
 from refcompiler.graphs import aten
 
@@ -38,6 +40,27 @@ class Program:
     returns_to_caller: bool = True
 
 
+def warn_of_training(graph: Graph) -> None:
+    """From the ops, since an exported module's `training` is always True."""
+    found = set()
+    for node in graph.nodes:
+        given = graphs.arguments(node) if isinstance(node.target, OpOverload) else {}
+        is_training = given.get("training") or given.get("use_input_stats")
+        if is_training and given.get("running_mean") is not None:
+            found.add("its norms use and update each batch's statistics")
+        elif given.get("train") and graphs.is_random(node):
+            found.add("its dropout drops values, in PyTorch")
+    if found:
+        effects = ", and ".join(sorted(found))
+        warn(f"the model is in training mode: {effects}. For inference, call eval() on it first")
+
+
+def weight_shapes(graph: Graph) -> dict[str, int]:
+    """How many weights of each dtype and shape the graph reads."""
+    weights = [graphs.constant_of(node) for node in graph.find_nodes(op="get_attr") if node.users]
+    return dict(Counter(f"{x.dtype}{list(x.shape)}" for x in weights if x is not None))
+
+
 def fake_mode_of(graph: Graph) -> FakeTensorMode:
     for node in graph.nodes:
         for example in graphs.tensors_in(graphs.value(node)):
@@ -51,6 +74,7 @@ def flatten(traced: Graph, device: torch.device, autocast: torch.dtype | None = 
 
     Nodes in an autocast region are tagged. `autocast` is a region around it all.
     """
+    limits.check(len(traced.nodes), limits.MAX_NODES, "the graph's count of nodes")
     graph = Graph()
     regions: list[dict[str, Any]] = [{} if autocast is None else {graphs.AUTOCAST: autocast}]
 

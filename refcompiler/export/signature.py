@@ -11,6 +11,10 @@ from torch.utils import _pytree as pytree
 from refcompiler import symbols
 from refcompiler.errors import InputError
 
+LEAF = pytree.tree_structure(0)
+# Set on a named tuple that a loaded module uses in place of a class that is not imported.
+STANDS_FOR = "stands_for"
+
 
 @dataclasses.dataclass(frozen=True)
 class Slot:
@@ -114,6 +118,7 @@ class CallStructure:
     """Flattens a call's positional, keyword and nested arguments into the graph's inputs."""
 
     def __init__(self, spec: pytree.TreeSpec, positional_names: Sequence[str]) -> None:
+        self.spec, self.positional_names = spec, list(positional_names)
         args, kwargs = pytree.tree_unflatten(range(spec.num_leaves), spec)
         self._positional = len(args)
         self._names = [*positional_names[: len(args)], *kwargs]
@@ -133,8 +138,8 @@ class CallStructure:
         leaves = []
         for name, spec, nest in zip(self._names, self._specs, args, strict=True):
             try:
-                leaves += spec.flatten_up_to(_as_traced(spec, nest))
-            except ValueError as error:
+                leaves += _leaves(spec, nest)
+            except (ValueError, AttributeError) as error:
                 raise InputError(f"input {name!r} is not nested as traced: {error}") from None
         return leaves
 
@@ -150,6 +155,15 @@ class CallStructure:
         return [*args, *(kwargs[name] for name in rest)]
 
 
-def _as_traced(spec: pytree.TreeSpec, nest: Any) -> Any:
-    """Let a list stand for a tuple and the reverse, as in most Python code."""
-    return spec.type(nest) if {spec.type, type(nest)} == {list, tuple} else nest
+def _leaves(spec: pytree.TreeSpec, nest: Any) -> list[Any]:
+    if spec.is_leaf():
+        return [nest]
+    if hasattr(spec.context, STANDS_FOR):
+        parts = [getattr(nest, name) for name in spec.context._fields]
+    else:
+        # A list may stand for a tuple and the reverse, as in most Python code.
+        nest = spec.type(nest) if {spec.type, type(nest)} == {list, tuple} else nest
+        parts = pytree.TreeSpec(spec.type, spec.context, [LEAF] * spec.num_children).flatten_up_to(
+            nest
+        )
+    return [leaf for pair in zip(spec.children(), parts, strict=True) for leaf in _leaves(*pair)]

@@ -13,7 +13,7 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.value_ranges import ValueRanges
 
-from refcompiler import graphs, symbols
+from refcompiler import graphs, limits, symbols
 from refcompiler.errors import ExportError, OptionError, first_line
 from refcompiler.export import ranges
 from refcompiler.export.signature import Slot
@@ -31,6 +31,8 @@ def gather_examples(inputs: Any, arg_inputs: Any, kwarg_inputs: Any) -> Examples
     if kwarg_inputs is not None and not isinstance(kwarg_inputs, Mapping):
         raise OptionError(f"kwarg_inputs must be a dict, not {type(kwarg_inputs).__name__}")
     args = arg_inputs if inputs is None else inputs
+    limits.check_nesting(args, "the inputs")
+    limits.check_nesting(kwarg_inputs and dict(kwarg_inputs), "the keyword inputs")
     if args is None:
         return None if kwarg_inputs is None else ((), dict(kwarg_inputs))
     return tuple(args) if type(args) in (list, tuple) else (args,), dict(kwarg_inputs or {})
@@ -73,6 +75,8 @@ def export(module: nn.Module, examples: Examples, device: torch.device | None) -
                 program = torch.export.export(
                     module, args, kwargs, dynamic_shapes=shapes if ranged else None, strict=False
                 )
+        except torch.OutOfMemoryError:
+            raise
         except Exception as error:
             failure = failure or error
         else:

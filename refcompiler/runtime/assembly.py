@@ -1,9 +1,10 @@
 """Replaces each accelerated segment of a partitioned graph with something that runs it."""
 
 import dataclasses
+import logging
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -17,9 +18,11 @@ from refcompiler.errors import TensorRTError, warn
 from refcompiler.graphs import aten
 from refcompiler.partitioning import SupportSummary, partitioner
 from refcompiler.runtime.engine import Engine, Kernels
-from refcompiler.runtime.segment import Segment
+from refcompiler.runtime.segment import Built, Segment
 from refcompiler.runtime.simulator import Simulator
 from refcompiler.settings import Settings
+
+logger = logging.getLogger(__name__)
 
 SIMULATOR_WARNING = "TensorRT segments run on refcompiler's CPU simulator"
 _warned_of_simulator = False
@@ -32,6 +35,7 @@ def build_segments(
     ranges: symbols.Ranges,
     settings: Settings,
     kernels: Kernels,
+    stored: Mapping[str, Built],
 ) -> SupportSummary:
     """Build in place. The summary that is returned has any failed segment as a fallback."""
     calls = body.graph.find_nodes(op="call_module", sort=True)
@@ -39,8 +43,13 @@ def build_segments(
     if not calls:
         return summary
     with _Workshop(ranges, settings, kernels) as workshop:
-        orders = {call: workshop.order(call.meta[graphs.ATTRIBUTE].graph) for call in calls}
-        for call in calls:
+        orders = {
+            call: workshop.order(call.meta[graphs.ATTRIBUTE].graph, stored.get(call.target))
+            for call in calls
+        }
+        for number, call in enumerate(calls, start=1):
+            verb = "loading" if call.target in stored else "building"
+            logger.info("%s engine %d of %d", verb, number, len(calls))
             try:
                 setattr(body, call.target, orders.pop(call)())
                 del call.meta[graphs.ATTRIBUTE]
@@ -73,9 +82,23 @@ class _Workshop:
         self._stop.set()
         self._pool.shutdown(wait=kind is not KeyboardInterrupt, cancel_futures=True)
 
-    def order(self, graph: Graph) -> Callable[[], Segment]:
+    def order(self, graph: Graph, stored: Built | None) -> Callable[[], Segment]:
         """Start on a segment. The result waits for it, and raises if it failed."""
         source = self._on_host(graph)
+        if stored is None or not self._on_gpu:
+            return self._build(source, stored)
+
+        def collect() -> Segment:
+            try:
+                return Segment(source, stored.bindings, engine.result(), self._device)
+            except TensorRTError as error:
+                warn(f"a stored engine does not fit this GPU, so it is built again: {error}")
+                return self._build(source, None)()
+
+        engine = self._pool.submit(self._load, stored)
+        return collect
+
+    def _build(self, source: Graph, stored: Built | None) -> Callable[[], Segment]:
         try:
             translation = translate(source, self._ranges, self._library, self._settings)
         except TensorRTError as error:
@@ -83,21 +106,26 @@ class _Workshop:
             failed.set_exception(error)
             return failed.result
 
-        def build() -> Engine | None:
+        def build() -> Any:
+            if stored is not None and stored.bindings == translation.bindings:
+                return stored.plan
             with torch.cuda.device(self._device if self._on_gpu else -1):
                 plan = builder.build(translation, self._stop)
-            if not self._on_gpu or self._stop.is_set():
-                return None
-            return Engine(self._library, translation.bindings, plan, self._device, self._kernels)
+            loads = self._on_gpu and not self._stop.is_set()
+            return self._load(Built(translation.bindings, plan)) if loads else plan
 
         def collect() -> Segment:
-            runner = engine.result() or Simulator(translation)
+            runner = work.result()
             if not self._on_gpu:
+                runner = Simulator(translation, runner)
                 _warn_of_simulator()
             return Segment(source, translation.bindings, runner, self._device)
 
-        engine = self._pool.submit(build)
+        work = self._pool.submit(build)
         return collect
+
+    def _load(self, built: Built) -> Engine:
+        return Engine(self._library, *built, self._device, self._kernels)
 
     def _on_host(self, graph: Graph) -> Graph:
         """With the one copy of the weights, which later writes to the model do not reach."""
@@ -140,6 +168,7 @@ def prepare_for_pytorch(module: GraphModule) -> None:
                 node.target = aten.reshape.default
             # Engines hold copies of the weights, so these ops must not follow the model's either.
             if (constant := graphs.constant_of(node)) is not None:
-                node.meta[graphs.ATTRIBUTE] = constant.clone()
+                device = getattr(graphs.value(node), "device", constant.device)
+                node.meta[graphs.ATTRIBUTE] = constant.to(device, copy=True)
                 setattr(part, node.target, node.meta[graphs.ATTRIBUTE])
         part.recompile()

@@ -172,6 +172,8 @@ class Replayer:
             # The buffers must stay writable after an `inference_mode` block ends.
             with torch.inference_mode(False), torch.no_grad(), torch.cuda.device(self._device):
                 self.captures[key] = _Capture(self._function, args, self._device)
+        except torch.OutOfMemoryError:
+            del self._seen[key]  # a plain call needs less, and a later one may find room
         except Exception as error:
             self.failed = True
             warn(f"CUDA graph capture failed, so this module runs without it: {first_line(error)}")

@@ -6,7 +6,7 @@ Whether it fuses them cannot be simulated, so the simulator refuses them whereve
 from collections.abc import Mapping
 from typing import Any
 
-from refcompiler.conversion.network import SHORT_REDUCTION
+from refcompiler.conversion.network import MAX_STRIDE, SHORT_REDUCTION
 
 
 def find(kind: str, layer: Any, makers: Mapping[str, str]) -> str | None:
@@ -15,6 +15,8 @@ def find(kind: str, layer: Any, makers: Mapping[str, str]) -> str | None:
         return "a slice that fills"
     if kind == "DECONVOLUTION" and len(layer.kernel_size_nd) == 3:
         return "a 3-D deconvolution"
+    if kind == "CONVOLUTION" and max(layer.stride_nd) > MAX_STRIDE:
+        return f"a convolution with a stride above {MAX_STRIDE}"
     sources = list(map(layer.get_input, range(layer.num_inputs)))
     if (
         kind == "CONCATENATION"

@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 
 from refcompiler import graphs
 from refcompiler.autocast.report import PrecisionReport
-from refcompiler.errors import InputError, OptionError
+from refcompiler.errors import InputError, OptionError, out_of_memory, warn
 from refcompiler.export.signature import CallStructure, Signature
 from refcompiler.partitioning import SupportSummary
 from refcompiler.runtime import cuda_graphs, tf32
@@ -35,6 +35,7 @@ class Frame:
     state: list[torch.Tensor]  # the buffers that the model mutates
     mutated: list[int]  # positions of the inputs that it mutates
     is_capturable: bool  # as one CUDA graph
+    weight_shapes: dict[str, int]  # the model's, which `refit` holds another against
 
 
 class CompiledModule(nn.Module):
@@ -59,6 +60,7 @@ class CompiledModule(nn.Module):
         self.frame, self.summary, self.precisions = frame, summary, precisions
         self.settings, self.device = settings, settings.device
         self._returns_one = frame.out_spec is not None and frame.out_spec.is_leaf()
+        self._has_warned = False
         self._checked: set[Hashable] = set()
         # Bound methods, so that these two do not become children.
         self._body: Callable[..., Sequence[Any]] = body.forward
@@ -77,9 +79,16 @@ class CompiledModule(nn.Module):
         self.is_harmless = self._replayer is not None and not summary.fallbacks
 
     @property
+    def body(self) -> GraphModule:
+        return self._body.__self__  # type: ignore[attr-defined]
+
+    @property
     def graph(self) -> Graph:
         """The graph that calls the segments."""
-        return self._body.__self__.graph  # type: ignore[attr-defined]
+        return self.body.graph
+
+    # Hooks still run. Only the layer for `Module.compile` is skipped, which a small call feels.
+    __call__ = nn.Module._call_impl
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         frame = self.frame
@@ -114,21 +123,46 @@ class CompiledModule(nn.Module):
 
     def run(self, inputs: Sequence[Any], key: Hashable) -> Sequence[Any]:
         """Run on flat inputs, given their key from `check`."""
-        if self._shortcut is not None:
-            return self._shortcut(inputs)
-        return self.deliver(inputs, self.compute(inputs, key))
+        results = self.compute(inputs, key)
+        return results if self._shortcut is not None else self.deliver(inputs, results)
 
     def compute(self, inputs: Sequence[Any], key: Hashable) -> Sequence[Any]:
         """The half of `run` that writes to no input and no buffer."""
-        if self._shortcut is not None:
-            return self._shortcut(inputs)
-        if self._replayer is None:
-            return _without_gradients(self._run_body, *inputs, *self.frame.state)
-        return _without_gradients(self._replayer.call, (*inputs, *self.frame.state), key)
+        if torch.is_grad_enabled():
+            self._warn_of_gradients(inputs)
+            with torch.no_grad():
+                return self.compute(inputs, key)
+        try:
+            if self._shortcut is not None:
+                return self._shortcut(inputs)
+            if self._replayer is None:
+                return self._run_body(*inputs, *self.frame.state)
+            return self._replayer.call((*inputs, *self.frame.state), key)
+        except torch.OutOfMemoryError as error:
+            raise out_of_memory("running the module", error) from None
 
     def deliver(self, inputs: Sequence[Any], results: Sequence[Any]) -> Sequence[Any]:
         """The other half."""
-        return _without_gradients(self._epilogue, *inputs, *self.frame.state, *results)
+        with torch.no_grad():
+            return self._epilogue(*inputs, *self.frame.state, *results)
+
+    def module(self) -> "CompiledModule":
+        """Itself, for Torch-TensorRT's `load(path).module()`."""
+        return self
+
+    def become(self, other: "CompiledModule") -> None:
+        """Take over another's segments and state, and keep this one's hooks."""
+        own = vars(nn.Module()).keys() - {"_modules"}
+        vars(self).update({name: x for name, x in vars(other).items() if name not in own})
+
+    def _warn_of_gradients(self, inputs: Sequence[Any]) -> None:
+        for slot, x in zip(self.frame.signature.slots, inputs, strict=False):
+            if getattr(x, "requires_grad", False) and not self._has_warned:
+                self._has_warned = True
+                warn(
+                    f"input {slot.name!r} requires a gradient, but a compiled module computes "
+                    "none: its outputs are detached. Call it under torch.no_grad()"
+                )
 
     def set_state(self, values: Sequence[torch.Tensor]) -> None:
         """Overwrite the buffers that the model mutates."""
@@ -192,13 +226,6 @@ def _shortcut(
 
 def _is_pick(node: Any) -> bool:
     return getattr(node, "target", None) is operator.getitem
-
-
-def _without_gradients(function: Callable[..., Sequence[Any]], *args: Any) -> Sequence[Any]:
-    if not torch.is_grad_enabled():
-        return function(*args)
-    with torch.no_grad():
-        return function(*args)
 
 
 def _overlap(first: torch.Tensor, second: Any) -> bool:

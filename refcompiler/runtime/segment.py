@@ -1,7 +1,7 @@
 """The module that stands in for one TensorRT segment."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -11,6 +11,11 @@ from refcompiler.conversion.translate import Bindings
 from refcompiler.runtime.cuda_graphs import Replayer
 from refcompiler.runtime.engine import Engine
 from refcompiler.runtime.simulator import Simulator
+
+
+class Built(NamedTuple):
+    bindings: Bindings
+    plan: Any  # the engine's bytes
 
 
 class Segment(nn.Module):
@@ -28,6 +33,9 @@ class Segment(nn.Module):
             binding.restore is None and binding.dtype == binding.returned_dtype
             for binding in bindings.outputs
         )
+
+    def built(self) -> Built:
+        return Built(self.bindings, self.runner.serialize())
 
     def use_cuda_graphs(self) -> None:
         """For a model that cannot be captured whole."""

@@ -17,8 +17,8 @@ from refcompiler.runtime import hazards, simulated_layers
 class Simulator:
     executor = "simulator"
 
-    def __init__(self, translation: Translation) -> None:
-        net = translation.net
+    def __init__(self, translation: Translation, plan: Any = None) -> None:
+        net, self._plan = translation.net, plan
         self._inputs = [binding.name for binding in translation.bindings.inputs]
         self._outputs = [binding.name for binding in translation.bindings.outputs]
         layers = list(map(net.definition.get_layer, range(net.definition.num_layers)))
@@ -32,6 +32,10 @@ class Simulator:
     @property
     def layer_kinds(self) -> set[str]:
         return {step.kind for step in self._steps}
+
+    def serialize(self) -> Any:
+        """The engine that was built from the network, which a GPU can run."""
+        return self._plan
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         tensors = dict(zip(self._inputs, inputs, strict=True))

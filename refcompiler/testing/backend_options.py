@@ -11,14 +11,14 @@ from refcompiler.errors import OptionError
 _WORDS = {"true": True, "false": False, "none": None}
 
 
-def parse_options(pairs: Iterable[str]) -> dict[str, Any]:
+def parse_options(pairs: Iterable[str], flag: str = "--backend-option") -> dict[str, Any]:
     options: dict[str, Any] = {}
     for pair in pairs:
         key, equals, text = (part.strip() for part in pair.partition("="))
         if not (key and equals):
-            raise OptionError(f"--backend-option {pair!r}: expected key=value")
+            raise OptionError(f"{flag} {pair!r}: expected key=value")
         if key in options:
-            raise OptionError(f"--backend-option {key} is given twice")
+            raise OptionError(f"{flag} {key} is given twice")
         options[key] = _value(text)
     return options
 

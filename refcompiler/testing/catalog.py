@@ -12,6 +12,8 @@ from refcompiler.errors import OptionError
 from refcompiler.testing.cases import Cases
 from refcompiler.testing.contracts import Contract
 
+PLUGIN = "refcompiler.testing.plugin"
+
 
 class Entry(NamedTuple):
     id: str

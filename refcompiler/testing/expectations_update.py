@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from refcompiler.files import replace_file
 from refcompiler.testing import expectations
-from refcompiler.testing.files import replace_file
 from refcompiler.testing.outcomes import Outcome
 
 _HEADER = "# Case id, outcome, optional [qualifiers], reason. Every other case must pass."

@@ -151,7 +151,9 @@ class CaseItem(pytest.Item):
         words = [f"{os.path.relpath(self.path)}::{self.name}", *target_of(self.config).arguments]
         given = self.config.getoption("expectations")
         known = [f"--expectations={given}"] if given else []
-        rerun = f"Rerun: {shlex.join(['pytest', *words, *known])}"
+        is_ours = catalog.PLUGIN in self.config.invocation_params.args  # no conftest.py loaded it
+        program = ["refcompiler", "conformance"] if is_ours else ["pytest"]
+        rerun = f"Rerun: {shlex.join([*program, *words, *known])}"
         if not outcome.is_fault or self.job["name"] != self.name:  # a contract is no one graph
             return rerun
         return f"{rerun}\nShrink: {shlex.join(['refcompiler', 'shrink', *words])}"

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from refcompiler.files import replace_file
 from refcompiler.testing.adapters import Adapter
-from refcompiler.testing.files import replace_file
 from refcompiler.testing.outcomes import Outcome
 
 SCHEMA = 1

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from refcompiler import symbols
-from refcompiler.conversion.network import Network
-from refcompiler.conversion.value import Value
+from refcompiler.conversion.network import MAX_STRIDE, Network
+from refcompiler.conversion.value import Size, Value
 from refcompiler.graphs import aten
 from refcompiler.registry import FLOATS, converter
 
@@ -63,13 +63,15 @@ def convolution(
                 net, x, weight, groups, zip(shape[2:], stride, padding, dilation, strict=True)
             )
             stride, padding = [1] * len(stride), [0] * len(stride)
-        elif count == 2 and groups == 1 and _is_thin(x, weight, stride):
-            for axis in _axes(x, weight, stride):
-                x, weight = _unrolled(
-                    net, x, weight, 2 + axis, stride[axis], padding[axis], dilation[axis]
-                )
+        is_thin = count == 2 and groups == 1 and _is_thin(x, weight, stride)
+        for axis in range(len(stride)):
+            is_patched = stride[axis] >= weight.dims[2 + axis]
+            if stride[axis] > MAX_STRIDE or (is_thin and (axis == 1 or is_patched)):
+                window = shape[2 + axis], stride[axis], padding[axis], dilation[axis]
+                x, weight = _unrolled(net, x, weight, 2 + axis, *window)
                 stride[axis], padding[axis], dilation[axis] = 1, 0, 1
-            x, weight = (_with_whole_channels(each) for each in (x, weight))
+        if is_thin:
+            x, weight = _with_whole_channels(x), _with_whole_channels(weight)
         geometry = {"stride_nd": stride, "padding_nd": padding, "dilation_nd": dilation}
         shift = None if bias is None or weight.constant is None else bias.to(x.dtype).constant
         result = _apply(net, "convolution_nd", x, weight, shift, num_groups=groups, **geometry)
@@ -82,28 +84,31 @@ def convolution(
 def _is_thin(x: Value, weight: Value, stride: list[int]) -> bool:
     """Whether this is a network's first layer, on so few channels that TensorRT's kernel crawls."""
     is_known = weight.constant is not None and -1 not in x.dims[1:]
-    return is_known and x.dims[1] < _CHANNELS and min(stride) > 1 and min(weight.dims[2:]) > 3
-
-
-def _axes(x: Value, weight: Value, stride: list[int]) -> list[int]:
-    return [0, 1] if stride[0] >= weight.dims[2] else [1]
+    return is_known and weight.dims[1] < _CHANNELS and min(stride) > 1 and min(weight.dims[2:]) > 3
 
 
 def _unrolled(
-    net: Network, x: Value, weight: Value, dim: int, stride: int, padding: int, dilation: int
+    net: Network,
+    x: Value,
+    weight: Value,
+    dim: int,
+    count: Size,
+    stride: int,
+    padding: int,
+    dilation: int,
 ) -> tuple[Value, Value]:
     """The operands of an equal convolution, with the window's taps along `dim` as channels."""
-    taps, size = weight.dims[dim], x.dims[dim]
-    steps = torch.arange(0, size + 2 * padding - dilation * (taps - 1), stride)
-    places = torch.arange(taps)[:, None] * dilation + steps - padding
-    inside = (places >= 0) & (places < size)
-    x = x.take(Value(net, places.clamp(0, size - 1)), dim)
-    if not inside.all():
-        x = net.where(Value(net, inside).reshape([*inside.shape, *[1] * (3 - dim)]), x, 0)
+    taps, size = weight.dims[dim], x.shape[dim]
+    offsets = Value(net, torch.arange(taps)[:, None] * dilation - padding)
+    places = offsets + net.iota(count) * stride
+    x = x.take(places.clip(0, size - 1), dim)
+    if padding:
+        inside = (places > -1) & (places < size)
+        x = net.where(inside.reshape([taps, count, *[1] * (x.rank - dim - 2)]), x, 0)
 
     def folded(each: Value) -> Value:
-        moved = each.permute([0, 1, dim, *(other for other in (2, 3, 4) if other != dim)])
-        return moved.reshape([moved.shape[0], moved.dims[1] * taps, *moved.dims[3:]])
+        moved = each.permute([0, 1, dim, *(d for d in range(2, each.rank) if d != dim)])
+        return moved.reshape([moved.shape[0], moved.dims[1] * taps, *moved.shape[3:]])
 
     return folded(x), folded(weight.unsqueeze(dim + 1))
 

@@ -11,8 +11,6 @@ from refcompiler.conversion.value import Value, product
 from refcompiler.graphs import aten
 from refcompiler.registry import FLOATS, converter
 
-_MAX_POOLED_AREA = 32 * 32
-
 
 def _dims(x: Value, dim: list[int] | int | None) -> list[int]:
     return [dim] if isinstance(dim, int) else list(dim or range(x.rank))
@@ -24,18 +22,7 @@ def countable(x: Value) -> Value:
 
 
 def _accumulate(op: str, net: Network, x: Value, dim: Any, keepdim: bool, dtype: Any) -> Value:
-    dims = _dims(x, dim)
-    if op == "AVG" and _is_global_pool(net, x, dims):
-        pooled = net.layer("pooling_nd", x, net.trt.PoolingType.AVERAGE, x.dims[2:])
-        return pooled.reshape(net.shape)
-    return net.reduce(op, countable(x.to(net.dtype).widened()), dims, keepdim)
-
-
-def _is_global_pool(net: Network, x: Value, dims: list[int]) -> bool:
-    """The pooling layer reads a convolution's channels-last result well, if the image is small."""
-    if "convolution_nd" not in net.kinds or x.rank != 4 or x.dtype != net.dtype or -1 in x.dims[1:]:
-        return False
-    return {dim % 4 for dim in dims} == {2, 3} and math.prod(x.dims[2:]) <= _MAX_POOLED_AREA
+    return net.reduce(op, countable(x.to(net.dtype).widened()), _dims(x, dim), keepdim)
 
 
 def _accumulate_all(op: str, net: Network, x: Value, dtype: Any) -> Value:

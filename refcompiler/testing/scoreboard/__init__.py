@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 
+from refcompiler.files import replace_file
 from refcompiler.testing import summary
-from refcompiler.testing.files import replace_file
 from refcompiler.testing.merging import Content, identity
 from refcompiler.testing.outcomes import Outcome
 from refcompiler.testing.timing import tables

@@ -14,9 +14,9 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
+from refcompiler.files import replace_file
 from refcompiler.testing.adapters import EXPORT
 from refcompiler.testing.cases import Case, Guarded, Random
-from refcompiler.testing.files import replace_file
 from refcompiler.testing.literals import literal
 from refcompiler.testing.outcomes import Result
 from refcompiler.testing.shrinking.program import Program

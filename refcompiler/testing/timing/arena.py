@@ -1,5 +1,6 @@
 """Runs the contestants, each in a process of its own. Many may compile at once; one is timed."""
 
+import collections
 import contextlib
 import dataclasses
 import statistics
@@ -23,11 +24,10 @@ _CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "XD
 _IDLE_PERCENT, _IDLE_SECONDS = 5, 10
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Workload:
     module: str  # whose `workloads` holds the case
-    case: Case = dataclasses.field(compare=False)
-    id: str
+    case: Case
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +47,7 @@ class Arena:
         self._device, self._plan, self._effort = device, plan, effort
         self._results: dict[Workload, dict[Contestant, Result]] = {}
         self._workers: dict[tuple[int, Contestant], Worker] = {}
+        self._lanes: dict[tuple[Workload, Contestant], int] = {}
         self._absent: dict[Contestant, Result] = {}
         self._caches = tempfile.TemporaryDirectory(prefix="refcompiler-bench-")
 
@@ -58,26 +59,36 @@ class Arena:
     def result(self, workload: Workload, contestant: Contestant) -> Result:
         """Its figures hold `samples` and `ratio` for each point, and what the stopwatch gave."""
         if workload not in self._results:
-            waiting = [x for x in self._plan if x not in self._results and x != workload]
-            compilers = max(len(self._field(workload)) - 1, 1)
-            self._run([workload, *waiting][: max(self._effort.jobs // compilers, 1)])
+            wave, jobs = [workload], len(self._field(workload)) - 1
+            for other in self._plan:
+                needed = max(len(self._field(other)) - 1, 1)
+                is_waiting = other not in self._results and other is not workload
+                if is_waiting and max(jobs, 1) + needed <= self._effort.jobs:
+                    wave.append(other)
+                    jobs += needed
+            self._run(wave)
         return self._results[workload][contestant]
 
     def _field(self, workload: Workload) -> list[Contestant]:
         return list(dict.fromkeys([EAGER, *self._plan[workload]]))
 
     def _run(self, wave: Sequence[Workload]) -> None:
+        # A contestant needs a worker for each of the wave's workloads that it takes part in.
+        taken: collections.Counter[Contestant] = collections.Counter()
+        for workload in wave:
+            self._lanes.update({(workload, who): taken[who] for who in self._field(workload)})
+            taken.update(self._field(workload))
         # Eager compiles nothing, and so needs no job of its own.
         with ThreadPoolExecutor(self._effort.jobs) as pool, ThreadPoolExecutor() as unlimited:
             try:
                 futures = [
                     {
                         who: (unlimited if who == EAGER else pool).submit(
-                            self._prepare, lane, who, workload
+                            self._prepare, who, workload
                         )
                         for who in self._field(workload)
                     }
-                    for lane, workload in enumerate(wave)
+                    for workload in wave
                 ]
                 heats = [{who: each.result() for who, each in heat.items()} for heat in futures]
             except BaseException:  # such as Ctrl-C, which must not wait for the compilers
@@ -85,26 +96,25 @@ class Arena:
                 self.close()
                 raise
         busy = _other_load(self._device)
-        for lane, (workload, heat) in enumerate(zip(wave, heats, strict=True)):
+        for workload, heat in zip(wave, heats, strict=True):
             if busy:
                 why = f"another process keeps the GPU {busy}% busy, so nothing was timed"
                 heat = dict.fromkeys(heat, Result(Outcome.ERROR, why))
-            self._results[workload] = self._race(lane, workload, heat)
+            self._results[workload] = self._race(workload, heat)
 
-    def _prepare(self, lane: int, who: Contestant, workload: Workload) -> Result:
+    def _prepare(self, who: Contestant, workload: Workload) -> Result:
         if who not in self._absent:
-            what = {"module": workload.module, "name": workload.id, "door": who.door}
+            what = {"module": workload.module, "name": workload.case.id}
+            how = {"door": who.door, "bare": who.is_bare, "twice": self._effort.compiles_twice}
             try:
-                return self._step(lane, who, "prepare", **what, twice=self._effort.compiles_twice)
+                return self._step(workload, who, "prepare", **what, **how)
             except WorkerError as error:
                 why = str(error).strip().rpartition("\n")[2]
                 outcome = Outcome.SKIPPED if who.role == PEER else Outcome.ERROR
                 self._absent[who] = Result(outcome, why)
         return self._absent[who]
 
-    def _race(
-        self, lane: int, workload: Workload, heat: dict[Contestant, Result]
-    ) -> dict[Contestant, Result]:
+    def _race(self, workload: Workload, heat: dict[Contestant, Result]) -> dict[Contestant, Result]:
         effort, points = self._effort, points_of(workload.case)
         figures = {
             who: {**result.figures, "samples": {point: [] for point in points}}
@@ -113,7 +123,7 @@ class Arena:
         }
 
         def step(who: Contestant, name: str, **arguments: Any) -> Mapping[str, Any]:
-            heat[who] = self._step(lane, who, name, **arguments)
+            heat[who] = self._step(workload, who, name, **arguments)
             if heat[who].outcome is not Outcome.PASSED:
                 del figures[who]
             return heat[who].figures
@@ -139,7 +149,8 @@ class Arena:
             heat[who] = Result(Outcome.PASSED, figures=own)
         return heat
 
-    def _step(self, lane: int, who: Contestant, step: str, /, **arguments: Any) -> Result:
+    def _step(self, workload: Workload, who: Contestant, step: str, /, **arguments: Any) -> Result:
+        lane = self._lanes[workload, who]
         if (lane, who) not in self._workers:
             folder = Path(tempfile.mkdtemp(dir=self._caches.name))
             empty_caches = {name: str(folder / name) for name in _CACHES}

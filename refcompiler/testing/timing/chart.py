@@ -7,7 +7,7 @@ from pathlib import Path
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from refcompiler.testing.files import replace_file
+from refcompiler.files import replace_file
 from refcompiler.testing.timing import tables
 from refcompiler.testing.timing.runs import Row
 

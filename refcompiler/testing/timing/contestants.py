@@ -23,6 +23,7 @@ class Contestant:
     backend: str
     options: tuple[str, ...] = ()
     door: str = ""  # by default, the adapter's first
+    is_bare: bool = False  # its call is captured whole: a copy, a replay and a clone are timed
 
 
 EAGER = Contestant("pytorch", REFERENCE, "eager")
@@ -41,6 +42,10 @@ def line_up(target: Target, with_peers: bool, beside: Sequence[str]) -> list[Con
     if with_peers and TORCH_COMPILE in target.adapter.doors[1:]:
         label = f"{own.label}+torch.compile"
         found.append(dataclasses.replace(own, label=label, role=PEER, door=TORCH_COMPILE))
+    if with_peers and target.device.type == "cuda":
+        found.append(
+            dataclasses.replace(own, label=f"{own.label}+bare-replay", role=PEER, is_bare=True)
+        )
     # The usual peers are not loaded here, since one that is missing is only skipped.
     usual = map(str.split, _PEERS[target.device.type] if with_peers else ())
     peers = [Contestant(_label(name, rest), PEER, name, tuple(rest)) for name, *rest in usual]

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import importlib
 import re
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
 from refcompiler.testing import report, runner
 from refcompiler.testing.adapters import Adapter, Compiled, Eager, Request
@@ -27,6 +29,23 @@ _CYCLES_PER_SECOND = 2e9
 def points_of(case: Case) -> tuple[str, ...]:
     """The shapes at which a workload is timed."""
     return ("min", "opt", "max") if case.is_dynamic else ("opt",)
+
+
+def _replaying(run: Callable[..., Any], args: list[torch.Tensor]) -> Callable[..., Any]:
+    """The least that a runtime built on CUDA graphs must do in a call."""
+    graph, buffers = torch.cuda.CUDAGraph(), [x.clone() for x in args]
+    with torch.cuda.graph(graph):
+        outputs = pytree.tree_leaves(run(*buffers))
+
+    def replay(*given: torch.Tensor) -> list[torch.Tensor]:
+        for buffer, x in zip(buffers, given, strict=True):
+            buffer.copy_(x)
+        graph.replay()
+        return [x.clone() for x in outputs]
+
+    replay.keeps_alive = run  # type: ignore[attr-defined]
+    torch.testing.assert_close(replay(*args), pytree.tree_leaves(run(*args)), rtol=1e-2, atol=1e-2)
+    return replay
 
 
 class Stopwatch:
@@ -46,7 +65,9 @@ class Stopwatch:
             self._release()
         return dataclasses.replace(result, figures=figures)
 
-    def _prepare(self, module: str, name: str, door: str, twice: bool) -> dict[str, Any]:
+    def _prepare(
+        self, module: str, name: str, door: str, twice: bool, bare: bool = False
+    ) -> dict[str, Any]:
         adapter, device = self._adapter, self._device
         case = importlib.import_module(module).workloads.get(name, device)
         is_reference = isinstance(adapter, Eager)
@@ -69,7 +90,7 @@ class Stopwatch:
             oracle = runner.oracle_for(case, adapter, device)
             # A backend may reuse its output buffers here; that is for conformance/ to judge.
             runner.check_calls(case, compiled, oracle, device, reuses_outputs=True)
-        self._calls = dict(self._warmed(case, compiled))
+        self._calls = dict(self._warmed(case, compiled, bare))
         placement = compiled.placement()
         if placement.graphs == 0:
             raise FellBack("the backend was never called")
@@ -94,15 +115,17 @@ class Stopwatch:
         self._synchronize()
         return compiled, time.perf_counter() - started
 
-    def _warmed(self, case: Case, compiled: Compiled) -> Iterator[tuple[str, Callable[[], Any]]]:
+    def _warmed(
+        self, case: Case, compiled: Compiled, bare: bool
+    ) -> Iterator[tuple[str, Callable[[], Any]]]:
         generator = torch.Generator().manual_seed(case.seed)
         # Marking the dynamic dimensions is the suite's work, and the tensors keep the marks.
-        bare = getattr(compiled.run, "unmarked", compiled.run)
+        run = getattr(compiled.run, "unmarked", compiled.run)
         for point in points_of(case):
             args = [spec.draw(point, generator, self._device) for spec in case.args]
             for _ in range(_WARM_CALLS):
                 compiled.run(*args)
-            yield point, lambda args=args: bare(*args)  # type: ignore[misc]
+            yield point, functools.partial(_replaying(run, args) if bare else run, *args)
         self._synchronize()
 
     def _time(self, point: str, calls: int, seconds: float) -> dict[str, Any]:

@@ -57,24 +57,42 @@ def _details(rows: Sequence[Row]) -> Iterator[str]:
 
 def _ratios(own: Sequence[Row], grid: dict[str, dict[str, Row]]) -> Iterator[str]:
     """A backend that ran with several options counts at its best, row by row."""
-    ratios: dict[str, dict[str, float]] = {}
+    name = _backend(own[0])
+    ratios: dict[str, list[tuple[float, float, float | None]]] = {}
     for row in own:
-        for rival in grid[row.workload].values():
-            if rival is not row:
-                found = ratios.setdefault(rival.contestant.partition(",")[0], {})
-                found[row.workload] = max(found.get(row.workload, 0), row.median / rival.median)
+        backends: dict[str, list[Row]] = {}
+        for each in grid[row.workload].values():
+            backends.setdefault(_backend(each), []).append(each)
+        best = min(each.median for each in backends.pop(name))
+        for rival, runs in backends.items():
+            fastest = min(each.median for each in runs)
+            cold = [each.figures.get("compile_cold") or 0 for each in (row, *runs)]
+            compiling = cold[0] / min(cold[1:]) if all(cold) else None
+            ratios.setdefault(rival, []).append((row.median / fastest, best / fastest, compiling))
+
+    def cells(column: Sequence[float | None]) -> list[str]:
+        known = [x for x in column if x]
+        return [f"{f(known):.2f}" if known else "-" for f in (statistics.geometric_mean, max)]
+
     return _table(
-        [f"{own[0].contestant}, as a ratio to", "rows", "geometric mean", "worst row"],
+        [
+            f"{own[0].contestant}, as a ratio to",
+            *("rows", "geometric mean", "worst row", "at its best: mean", "worst"),
+            *("cold compile: mean", "worst"),
+        ],
         [
             [
-                name,
+                rival,
                 str(len(found)),
-                f"{statistics.geometric_mean(found.values()):.2f}",
-                f"{max(found.values()):.2f}",
+                *(x for column in zip(*found, strict=True) for x in cells(column)),
             ]
-            for name, found in ratios.items()
+            for rival, found in ratios.items()
         ],
     )
+
+
+def _backend(row: Row) -> str:
+    return row.contestant.partition(",")[0]
 
 
 def _stages(rows: Sequence[Row]) -> Iterator[str]:

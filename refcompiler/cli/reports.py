@@ -1,53 +1,33 @@
-"""The `refcompiler` command. It exits with 0, with 1 for a finding, or with 2 for bad input."""
+"""The commands that work on reports and failing cases."""
 
 import argparse
 import math
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from refcompiler.errors import OptionError, RefCompilerError
+from refcompiler.errors import OptionError
 from refcompiler.testing import merging, report, scoreboard, summary
-from refcompiler.testing.isolation import WorkerError
 from refcompiler.testing.shrinking import commands, scripts
 from refcompiler.testing.target import Target
 from refcompiler.testing.timing import runs
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
-    try:
-        return options.run(options) or 0
-    except (RefCompilerError, WorkerError, OSError) as error:
-        print(f"refcompiler {options.command}: {error}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        return 130
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="refcompiler", description=__doc__)
-    subparsers = parser.add_subparsers(dest="command", required=True)
-
-    def command(run: Callable[[Any], int | None], output: str, what: str) -> Any:
-        name = run.__name__.lstrip("_")
-        subparser = subparsers.add_parser(name, help=run.__doc__, description=run.__doc__)
-        subparser.set_defaults(run=run)
-        subparser.add_argument(
-            "-o", "--output", type=Path, default=output, help=f"{what} (default: {output})"
-        )
-        return subparser.add_argument
+def declare(command: Callable[..., Any]) -> None:
+    def writing(run: Callable[[Any], int | None], output: str, what: str) -> Any:
+        add = command(run)
+        add("-o", "--output", type=Path, default=output, help=f"{what} (default: {output})")
+        return add
 
     for add in (
-        command(_report, "scoreboard.html", "the page to write"),
-        command(_merge, "merged.json", "the report to write"),
+        writing(_report, "scoreboard.html", "the page to write"),
+        writing(_merge, "merged.json", "the report to write"),
     ):
         add("reports", nargs="+", type=Path, metavar="REPORT", help="written by --report-json")
 
-    shrink = command(_shrink, "reproducer.py", "the script to write")
+    shrink = writing(_shrink, "reproducer.py", "the script to write")
     shrink("case", help="a case's id, or file.py::id")
-    fuzz = command(_fuzz, "fuzz-faults", "the folder for the scripts")
+    fuzz = writing(_fuzz, "fuzz-faults", "the folder for the scripts")
     fuzz("--graphs", type=_positive(int), default=100, help="how many (default: 100)")
     fuzz("--seed", type=int, default=0, help="of the first graph; each takes the next (default: 0)")
     fuzz("-j", "--jobs", type=_positive(int), default=1, help="worker processes (default: 1)")
@@ -57,7 +37,6 @@ def _parser() -> argparse.ArgumentParser:
         add("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
         add("--case-timeout", type=_positive(float), default=300, metavar="SECONDS")
         add("--minutes", type=_positive(float), default=math.inf, help="stop after this long")
-    return parser
 
 
 def _positive(kind: type) -> Callable[[str], Any]:

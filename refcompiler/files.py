@@ -1,0 +1,33 @@
+"""Writes a file so that a kill or a full disk leaves the old one whole."""
+
+import contextlib
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+
+@contextlib.contextmanager
+def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
+    """A file to write, which takes the place of `path` if the block ends well."""
+    path = path.resolve()  # a link stays a link
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex}")
+    try:
+        partial.touch(mode)
+        permissions = partial.stat().st_mode  # a library may write by replacing it
+        yield partial
+        with partial.open("r+b") as written:
+            os.fsync(written.fileno())
+        partial.chmod(permissions)
+        if path.is_file():
+            shutil.copymode(path, partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(content)

@@ -1,0 +1,77 @@
+"""`refit`: new weights for a compiled module."""
+
+import dataclasses
+from collections import Counter
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from refcompiler import searches, symbols
+from refcompiler.errors import OptionError
+from refcompiler.export import exported
+from refcompiler.export.program import Program, weight_shapes
+from refcompiler.export.signature import Signature, Slot
+from refcompiler.inputs import Input
+from refcompiler.runtime.engine import Engine
+from refcompiler.runtime.module import CompiledModule
+from refcompiler.saving import exported_module
+from refcompiler.settings import Settings
+
+
+def refit(compiled: Any, module: Any) -> CompiledModule:
+    """Give `compiled` the weights and buffers of `module`, in place, and return it.
+
+    `module` is an `nn.Module` or an `ExportedProgram` of the same architecture. Weights are folded
+    into engines, so these are built again, though with the kernels that are already compiled.
+    """
+    old = exported_module(compiled, "refit")
+    assert old.frame.call is not None
+    signature = old.frame.signature
+    leaves = [_example(slot, signature, module) for slot in signature.slots]
+    program = exported.capture(module, old.frame.call.spec.unflatten(leaves), old.device)
+    _check_weights(old.frame.weight_shapes, program)
+    runners = [getattr(child, "runner", None) for child in old.children()]
+    kernels = next((runner.kernels for runner in runners if isinstance(runner, Engine)), None)
+    old.become(searches.compile_program(program, _keeping_precisions(old), None, kernels))
+    return old
+
+
+def _example(slot: Slot, signature: Signature, module: Any) -> Any:
+    low, usual, high = symbols.profile(slot.sizes, signature.ranges)
+    if slot.dtype is not None:
+        return Input(
+            min_shape=low, opt_shape=usual, max_shape=high, dtype=slot.dtype, name=slot.name
+        )
+    if slot.sizes and not isinstance(module, ExportedProgram):
+        raise OptionError(
+            f"input {slot.name!r} is an integer that varies, which only torch.export can declare; "
+            "give refit an ExportedProgram"
+        )
+    return usual[0] if slot.sizes else slot.fixed
+
+
+def _check_weights(before: dict[str, int], program: Program) -> None:
+    old, new = Counter(before), Counter(weight_shapes(program.graph))
+    differences = [
+        f"{verb} {', '.join(list(shapes)[:3]).replace('torch.', '')}"
+        for verb, shapes in (("lacks", old - new), ("adds", new - old))
+        if shapes
+    ]
+    if differences:
+        raise OptionError(
+            "refit needs the architecture that was compiled, but among its weights this module "
+            + " and ".join(differences)
+        )
+
+
+def _keeping_precisions(module: CompiledModule) -> Settings:
+    """There is no data to calibrate on, so what was kept in float32 stays there."""
+    if (report := module.precisions) is None:
+        return module.settings
+    reasons = {row.name: row.reason for row in report.rows if row.dtype == torch.float32}
+    return dataclasses.replace(
+        module.settings,
+        autocast_rules=(lambda node: reasons.get(node.name),),
+        autocast_tolerance=None,
+    )

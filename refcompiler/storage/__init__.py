@@ -1,0 +1,1 @@
+"""Saved modules and the engine cache. docs/file-format.md describes what is written."""

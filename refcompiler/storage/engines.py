@@ -1,0 +1,47 @@
+"""A module's built engines and their kernels, as the cache and a saved file both hold them."""
+
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from refcompiler.conversion import library
+from refcompiler.conversion.translate import Bindings, InputBinding, OutputBinding
+from refcompiler.runtime.engine import Engine, Kernels
+from refcompiler.runtime.segment import Built, Segment
+from refcompiler.storage import values
+from refcompiler.storage.container import Blobs
+from refcompiler.storage.values import typed
+
+
+def library_name(device: torch.device) -> str:
+    return library.load(device.type == "cuda").name
+
+
+def encode(body: GraphModule, blobs: Blobs) -> dict[str, Any]:
+    plans, kernels = {}, None
+    for name, segment in body.named_children():
+        if isinstance(segment, Segment):
+            bindings, plan = segment.built()
+            plans[name] = {
+                "inputs": [values.encode(vars(each)) for each in bindings.inputs],
+                "outputs": [values.encode(vars(each)) for each in bindings.outputs],
+                "is_dynamic": bindings.is_dynamic,
+                "blob": blobs.add(plan),
+            }
+            kernels = segment.runner.kernels if isinstance(segment.runner, Engine) else None
+    compiled = kernels and kernels.serialize()
+    return {"plans": plans, "kernels": None if compiled is None else blobs.add(compiled)}
+
+
+def decode(record: dict[str, Any], blobs: Blobs) -> tuple[Kernels, dict[str, Built]]:
+    stored = {}
+    for name, plan in record["plans"].items():
+        bindings = Bindings(
+            [InputBinding(**values.decode(each)) for each in plan["inputs"]],
+            [OutputBinding(**values.decode(each)) for each in plan["outputs"]],
+            typed(plan["is_dynamic"], bool),
+        )
+        stored[name] = Built(bindings, blobs.by_name[plan["blob"]])
+    kernels = record["kernels"]
+    return Kernels(None if kernels is None else blobs.by_name[kernels]), stored

@@ -1,0 +1,163 @@
+"""A compiled module as a manifest, and back."""
+
+import dataclasses
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from refcompiler import graphs, limits, symbols
+from refcompiler.autocast.report import PrecisionReport, Row
+from refcompiler.errors import OptionError
+from refcompiler.export.signature import CallStructure, Signature, Slot
+from refcompiler.partitioning import SupportSummary
+from refcompiler.runtime.module import CompiledModule, Frame
+from refcompiler.settings import BUILD_OPTIONS, Settings
+from refcompiler.storage import expressions, nesting, values
+from refcompiler.storage.container import Blobs
+from refcompiler.storage.graph_reader import GraphReader
+from refcompiler.storage.graph_writer import GraphWriter
+from refcompiler.storage.values import typed
+
+# What a rebuild, a call or `refit` reads. The precisions hold the outcome of autocast's rules.
+_OPTIONS = (
+    *BUILD_OPTIONS,
+    *("enable_autocast", "enabled_precisions", "autocast_low_precision_type"),
+    *("autocast_max_output_threshold", "enable_experimental_decompositions", "min_block_size"),
+    *("use_fast_partitioner", "require_full_compilation", "placement"),
+    *("pass_through_build_failures", "use_cuda_graphs"),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Parts:
+    """A module whose accelerated segments are still graphs."""
+
+    frame: Frame
+    body: GraphModule
+    summary: SupportSummary
+    precisions: PrecisionReport | None
+    settings: Settings
+
+
+def encode(module: CompiledModule, blobs: Blobs) -> dict[str, Any]:
+    frame, settings, precisions = module.frame, module.settings, module.precisions
+    assert frame.call is not None
+    assert frame.out_spec is not None
+    writer = GraphWriter(module.device, blobs)
+    return {
+        "options": {
+            **{name: values.encode(getattr(settings, name)) for name in _OPTIONS},
+            "torch_executed_ops": sorted(map(str, settings.torch_executed_ops)),
+            "torch_executed_modules": sorted(settings.torch_executed_modules),
+        },
+        "inputs": [_encode_slot(slot, writer) for slot in frame.signature.slots],
+        "ranges": {expressions.encode(s): list(r) for s, r in frame.signature.ranges.items()},
+        "guards": list(map(expressions.encode, frame.signature.guards)),
+        "argument_names": frame.call.positional_names,
+        "arguments": nesting.encode(frame.call.spec),
+        "results": nesting.encode(frame.out_spec),
+        "state": [writer.tensor(buffer, buffer.device) for buffer in frame.state],
+        "mutated": frame.mutated,
+        "is_capturable": frame.is_capturable,
+        "weight_shapes": frame.weight_shapes,
+        "body": writer.module(module.body),
+        "epilogue": writer.graph(frame.epilogue),
+        "summary": dataclasses.asdict(module.summary),
+        "precisions": precisions
+        and {
+            "low": values.encode(precisions.low),
+            "rows": [values.encode(list(row)) for row in precisions.rows],
+            "notes": precisions.notes,
+        },
+    }
+
+
+def _encode_slot(slot: Slot, writer: GraphWriter) -> dict[str, Any]:
+    return {
+        "name": slot.name,
+        "dtype": values.encode(slot.dtype),
+        "device": slot.device and writer.device(slot.device),
+        "sizes": list(map(expressions.encode, slot.sizes)),
+        "fixed": values.encode(slot.fixed),
+    }
+
+
+def decode(
+    manifest: dict[str, Any], blobs: Blobs, device: torch.device, trusted: Collection[str]
+) -> Parts:
+    ranges = {expressions.symbol(name): _range(*r) for name, r in manifest["ranges"].items()}
+    reader = GraphReader(device, blobs, ranges, trusted)
+    slots = tuple(_decode_slot(slot, reader) for slot in manifest["inputs"])
+    for slot in slots:
+        largest = symbols.profile(slot.sizes, ranges)[-1]
+        limits.check(max(largest, default=0), limits.MAX_ELEMENTS, "an input's size")
+    names = [typed(name, str) for name in manifest["argument_names"]]
+    frame = Frame(
+        Signature(slots, ranges, tuple(map(expressions.decode, manifest["guards"]))),
+        CallStructure(nesting.decode(manifest["arguments"]), names),
+        nesting.decode(manifest["results"]),
+        reader.graph(manifest["epilogue"]),
+        [reader.tensor(each).to(reader.device(each["device"])) for each in manifest["state"]],
+        [range(len(slots))[index] for index in manifest["mutated"]],
+        typed(manifest["is_capturable"], bool),
+        _counts(manifest["weight_shapes"]),
+    )
+    body = graphs.to_module(reader.graph(manifest["body"]))
+    settings = dataclasses.replace(_settings(manifest["options"]), device=device)
+    return Parts(frame, body, _summary(**manifest["summary"]), _precisions(manifest), settings)
+
+
+def _range(low: int, usual: int, high: int) -> symbols.Range:
+    if not 0 <= typed(low, int) <= typed(usual, int) <= typed(high, int):
+        raise ValueError(f"a size has the range {low}, {usual}, {high}")
+    limits.check(high, limits.MAX_ELEMENTS, "a size's upper bound")
+    return symbols.Range(low, usual, high)
+
+
+def _decode_slot(slot: dict[str, Any], reader: GraphReader) -> Slot:
+    return Slot(
+        typed(slot["name"], str),
+        typed(values.decode(slot["dtype"]), torch.dtype | None),
+        slot["device"] and reader.device(slot["device"]),
+        tuple(map(expressions.decode, slot["sizes"])),
+        values.decode(slot["fixed"]),
+    )
+
+
+def _settings(options: dict[str, Any]) -> Settings:
+    given = {name: values.decode(options[name]) for name in (*_OPTIONS, "torch_executed_modules")}
+    ops = []
+    for name in options["torch_executed_ops"]:
+        try:
+            ops += Settings.parse("torch_executed_ops", typed(name, str))
+        except OptionError:  # one that is not registered here is in no graph here either
+            continue
+    parsed = {name: Settings.parse(name, x) for name, x in given.items() if x is not None}
+    return Settings(**parsed, torch_executed_ops=frozenset(ops))
+
+
+def _counts(counts: dict[str, Any]) -> dict[str, int]:
+    return {name: typed(count, int) for name, count in counts.items()}
+
+
+def _words(words: list[Any]) -> Any:
+    return tuple(typed(word, str) for word in typed(words, list))
+
+
+def _summary(segments: dict[str, Any], fallbacks: list[Any], notes: list[Any]) -> SupportSummary:
+    return SupportSummary(
+        {name: _counts(ops) for name, ops in segments.items()},
+        [(op, place, reason) for op, place, reason in map(_words, fallbacks)],
+        _words(notes),
+    )
+
+
+def _precisions(manifest: dict[str, Any]) -> PrecisionReport | None:
+    if (report := manifest["precisions"]) is None:
+        return None
+    kinds = Row.__annotations__.values()
+    rows = [Row(*map(typed, values.decode(row), kinds)) for row in report["rows"]]
+    low = typed(values.decode(report["low"]), torch.dtype)
+    return PrecisionReport(low, rows, _words(report["notes"]))

@@ -1,0 +1,61 @@
+"""How a call's arguments and results are nested, as JSON. Reading imports no class."""
+
+import collections
+import sys
+from typing import Any
+
+from torch.utils import _pytree as pytree
+
+from refcompiler import limits
+from refcompiler.errors import warn
+from refcompiler.export.signature import LEAF, STANDS_FOR
+from refcompiler.settings import class_name
+from refcompiler.storage import values
+
+_NAMED_TUPLE: Any = collections.namedtuple
+
+
+def encode(spec: pytree.TreeSpec, depth: int = 0) -> Any:
+    limits.check(depth, limits.MAX_NESTING + 2, "the depth of a call's nesting")
+    if spec.is_leaf():
+        return None
+    if hasattr(spec.context, STANDS_FOR):
+        head = getattr(spec.context, STANDS_FOR)
+    elif spec.type is _NAMED_TUPLE:
+        head = {"class": class_name(spec.context), "fields": list(spec.context._fields)}
+    else:
+        head = {"class": class_name(spec.type), "context": values.encode(spec.context)}
+    return {**head, "children": [encode(child, depth + 1) for child in spec.children()]}
+
+
+def decode(tree: Any, depth: int = 0) -> pytree.TreeSpec:
+    limits.check(depth, limits.MAX_NESTING + 2, "the depth of a call's nesting")
+    if tree is None:
+        return LEAF
+    name = values.typed(tree["class"], str)
+    children = [decode(child, depth + 1) for child in tree["children"]]
+    if "fields" in tree:
+        fields = tree["fields"]
+        module, _, attribute = name.rpartition(".")
+        found = vars(sys.modules.get(module, collections)).get(attribute)
+        if pytree.is_namedtuple_class(found) and list(found._fields) == fields:  # type: ignore[arg-type,union-attr]
+            return pytree.TreeSpec(_NAMED_TUPLE, found, children)
+    else:
+        context = values.decode(tree["context"])
+        for kind in pytree.SUPPORTED_NODES:
+            if isinstance(kind, type) and class_name(kind) == name:
+                return pytree.TreeSpec(kind, context, children)
+        warn(f"the class {name} is not imported, so a named tuple takes its place")
+        fields = _fields(context, len(children))
+    stand_in = _NAMED_TUPLE("Record", [values.typed(field, str) for field in fields], rename=True)
+    setattr(stand_in, STANDS_FOR, {key: tree[key] for key in tree if key != "children"})
+    return pytree.TreeSpec(_NAMED_TUPLE, stand_in, children)
+
+
+def _fields(context: Any, count: int) -> list[str]:
+    """A model output's context lists its fields, and a dataclass's starts with such a list."""
+    for names in (context, *(context[:1] if isinstance(context, list | tuple) else ())):
+        is_list = isinstance(names, list | tuple) and len(names) == count
+        if is_list and all(isinstance(name, str) for name in names):
+            return list(names)
+    return [f"item{index}" for index in range(count)]
