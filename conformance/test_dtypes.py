@@ -225,3 +225,11 @@ wide.add(
     "float64/zero-dim-operand", torch.mul, Random(8), Random(dtype=float64), output_dtypes=[float32]
 )
 wide.add("truncated/keeps-int64", lambda x: x + 1, LARGE, options={"truncate_double": True})
+
+# Both roundings count: a compiler may not go straight to the last dtype.
+ROUNDED = torch.tensor([2049, -4099, 70000, 259, 3])
+cases.add(
+    "casts-in-a-row",
+    lambda n, x, y: (n.half().float(), n.bfloat16().int(), x.bfloat16().int(), y.half().isinf()),
+    *(ROUNDED.int(), ROUNDED.clamp(max=999).half(), ROUNDED.bfloat16()),
+)

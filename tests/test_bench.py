@@ -139,10 +139,12 @@ def test_the_gate_follows_the_ratio_and_not_the_time():
 
 
 def test_a_rival_counts_at_its_best_setting_in_each_row():
-    names = ("pytorch", "mine", "rival", "rival,fast=true")
-    times = {"a": (8, 1, 2, 4), "b": (8, 4, 8, 2)}
+    names = ("pytorch", "mine", "mine,tuned=true", "rival", "rival,fast=true")
+    times = {"a": (8, 1, 2, 2, 4), "b": (8, 4, 1, 8, 2)}
     lines = tables.summary(rows({(k, x): times[k][i] for k in times for i, x in enumerate(names)}))
-    assert ["rival", "2", "1.00", "2.00"] in [line.replace("|", "").split() for line in lines]
+    as_given, at_its_best, compile_times = ["1.00", "2.00"], ["0.50", "0.50"], ["-", "-"]
+    cells = [line.replace("|", "").split() for line in lines]
+    assert ["rival", "2", *as_given, *at_its_best, *compile_times] in cells
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """What the converters claim is what TensorRT builds, and what they decline comes with a reason."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -82,6 +84,7 @@ def test_a_recurrent_layer_over_a_dynamic_batch_is_accelerated():
 
 @pytest.mark.parametrize("draw", [torch.rand, torch.randn, lambda n: torch.empty(n).bernoulli_()])
 @pytest.mark.parametrize("ir", ["default", "torch_compile"])
+@pytest.mark.filterwarnings("ignore:the model is in training mode")
 def test_a_draw_from_constants_is_not_frozen(draw, ir):
     class Noisy(nn.Module):
         def forward(self, x):
@@ -117,3 +120,20 @@ def test_an_engine_with_a_faulty_fusion_is_refused(fault, step, monkeypatch):
     monkeypatch.setattr(Value, "apart", lambda value: value)
     with pytest.raises(refcompiler.RefCompilerError, match=f"drops {fault}"):
         build(model, x)
+
+
+@pytest.mark.parametrize("shape", [(), (4,)])
+@pytest.mark.parametrize(
+    ("given", "between", "name"),
+    [
+        (torch.int64, torch.float32, "float"),
+        (torch.int32, torch.float16, "half"),
+        (torch.bfloat16, torch.float16, "half"),
+        (torch.float16, torch.bfloat16, "bf16"),
+    ],
+)
+def test_the_engines_kernel_keeps_a_cast_that_rounds(given, between, name, shape):
+    compiled = build(lambda x: x.to(between).to(given), torch.ones(shape, dtype=given))
+    source = bytes(compiled._run_on_acc_0.built().plan)
+    kernels = b"".join(re.findall(rb"__global__[^\0]*", source)).decode()
+    assert f"__myln_cast<__myln_{name}, " in kernels

@@ -178,8 +178,14 @@ def test_a_spoilt_manifest(path, data):
 
 REPORT = {
     "schema": 1,
-    "backend": "b", "executor": "e", "environment": {"torch": "2", "hardware": "x"},
-    "tier": "quick", "complete": True, "shard": "1/2", "unobserved": ["segments"], "stale": [],
+    "backend": "b",
+    "executor": "e",
+    "environment": {"torch": "2", "hardware": "x"},
+    "tier": "quick",
+    "complete": True,
+    "shard": "1/2",
+    "unobserved": ["segments"],
+    "stale": [],
     "backend_options": ["a=1"],
     "cases": [{"id": "a/b", "outcome": "wrong", "message": "m", "error": 1.0, "bound": 0.5}],
 }

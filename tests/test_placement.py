@@ -93,11 +93,11 @@ def test_with_a_dynamic_batch(clock, make, fast):
         assert_close_at_tf32(compiled(batch), model(batch))
 
 
-@pytest.mark.parametrize(("make", "products"), [(bert, 2 * 4 + 1), (vit, 2 * 4 + 1)])
-def test_the_projections_are_one_product_and_nothing_is_copied(clock, make, products):
+@pytest.mark.parametrize(("make", "copies"), [(bert, 0), (vit, 2)])
+def test_the_projections_are_one_product_that_attention_reads_in_place(clock, make, copies):
     clock[BOTH], (model, x) = 5e-4, make()
     compiled = build(model, x, placement="measured", use_cuda_graphs=False)
-    assert fallbacks(compiled).count(PRODUCT) == products
+    assert fallbacks(compiled).count(PRODUCT) == 2 * 4 + 1
     seen = []
 
     class Listening(TorchDispatchMode):
@@ -114,10 +114,10 @@ def test_the_projections_are_one_product_and_nothing_is_copied(clock, make, prod
             return run(*args)
 
     compiled(x)
-    assert seen.count("aten.addmm.default") == products
+    assert seen.count("aten.addmm.default") == 2 * 4 + 1
     assert "aten.where.self" not in seen
-    # The CPU's attention kernel returns another layout than the GPU's.
-    assert seen.count("aten.clone.default") <= 2 * (DEVICE == "cpu")
+    # As in eager, MultiheadAttention may have to reorder each layer's result.
+    assert seen.count("aten.clone.default") <= copies
 
 
 def test_a_gain_within_the_noise_leaves_the_default(clock):

@@ -9,6 +9,7 @@ import torch
 
 from refcompiler.conversion.library import Library
 from refcompiler.conversion.value import Operand, Size, Value, axes
+from refcompiler.registry import INTEGERS
 from refcompiler.settings import Settings
 
 # Over so few elements, the softmax and normalization layers have the fault that `_spread` avoids.
@@ -119,13 +120,21 @@ class Network:
         return result
 
     def cast(self, x: Value, dtype: torch.dtype) -> Value:
-        """Always a layer. Of two casts in a row after a product, TensorRT-RTX drops the second."""
+        """Always a layer. Of two casts in a row, TensorRT-RTX may drop either.
+
+        It drops the second after a product. It drops the first if it takes that for exact, as it
+        does any cast from an integer to a float, or between the short floats.
+        """
         source = x.apart() if "rounding" in x.epilogue and x.rank else x
+        if "inexact" in source.epilogue:
+            source = x.with_rank(max(x.rank, 1)).apart().reshape(x.shape)
         result = self.layer("cast", source, self.library.dtypes[dtype])
         result.sizes, result.epilogue = lambda: x.shape, source.epilogue
         rounds = x.dtype.is_floating_point and dtype not in (torch.float32, torch.bool)
         if rounds and self.kinds & PRODUCTS:
             result.epilogue |= {"rounding"}
+        if dtype.is_floating_point and (x.dtype in INTEGERS or x.dtype.itemsize == dtype.itemsize):
+            result.epilogue |= {"inexact"}
         return result
 
     def where(self, condition: Value, then: Operand, otherwise: Operand) -> Value:

@@ -41,7 +41,8 @@ class Value:
             source = source.int()
         self.constant: torch.Tensor | None = source if isinstance(source, torch.Tensor) else None
         self._tensor = None if self.constant is not None else source
-        # What TensorRT may merge into the product before it: "activation", "rounding" or both.
+        # What TensorRT may merge wrongly: an "activation" or a "rounding" into the product before
+        # it, or an "inexact" cast into the next.
         self.epilogue: frozenset[str] = frozenset()
         self._casts: dict[torch.dtype, Value] = {}
         self.sizes: Callable[[], list[Size]] | None = None  # a better source than a shape layer

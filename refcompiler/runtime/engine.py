@@ -35,7 +35,8 @@ class Kernels:
         if self._cache is None:
             self._cache = library.checked(config.create_runtime_cache(), "create a kernel cache")
             if self._stored is not None:
-                self._cache.deserialize(self._stored)  # it ignores another GPU's
+                # It ignores another GPU's kernels, and crashes on any buffer that is not `bytes`.
+                self._cache.deserialize(bytes(self._stored))
                 self._stored = None
         library.checked(config.set_runtime_cache(self._cache), "use a kernel cache")
 
