@@ -19,7 +19,7 @@ from refcompiler.lowering.subgraphs import SubgraphTracer
 from refcompiler.partitioning import SupportSummary
 from refcompiler.partitioning.partitioner import partition
 from refcompiler.runtime import assembly, cuda_graphs
-from refcompiler.runtime.engine import Kernels
+from refcompiler.runtime.kernels import Kernels, kernels_for
 from refcompiler.runtime.module import CompiledModule, Frame
 from refcompiler.runtime.segment import Segment
 from refcompiler.settings import Settings
@@ -38,7 +38,7 @@ class Draft:
     pure: Pure
     plan: planning.Plan | None
     weight_shapes: dict[str, int]
-    kernels: Kernels = dataclasses.field(default_factory=Kernels)
+    kernels: Kernels
 
 
 def draft(program: Program, settings: Settings, data: Data | None = None) -> Draft:
@@ -52,7 +52,8 @@ def draft(program: Program, settings: Settings, data: Data | None = None) -> Dra
         pure = lowering.purify(program, settings, tracer)
         if settings.enable_autocast:
             plan = planning.make_plan(pure, program, settings, tracer, data)
-    return Draft(program, settings, tracer, pure, plan, shapes)
+    kernels = kernels_for(program.device, is_dynamic=bool(program.signature.ranges))
+    return Draft(program, settings, tracer, pure, plan, shapes, kernels)
 
 
 def lower(draft: Draft) -> tuple[lowering.Lowered, PrecisionReport | None]:

@@ -19,7 +19,7 @@ from refcompiler.errors import (
 )
 from refcompiler.export import exported, tracing
 from refcompiler.runtime import assembly
-from refcompiler.runtime.engine import Kernels
+from refcompiler.runtime.kernels import Kernels
 from refcompiler.runtime.module import CompiledModule
 from refcompiler.settings import Settings
 from refcompiler.storage import container, engines, manifest

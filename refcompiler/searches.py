@@ -8,7 +8,7 @@ from refcompiler import accuracy, budget, pipeline, placement
 from refcompiler.autocast.calibration import Data
 from refcompiler.errors import OptionError, out_of_memory
 from refcompiler.export.program import Program
-from refcompiler.runtime.engine import Kernels
+from refcompiler.runtime.kernels import Kernels
 from refcompiler.runtime.module import CompiledModule
 from refcompiler.settings import Settings
 
@@ -17,13 +17,13 @@ def compile_program(
     program: Program, settings: Settings, data: Data | None, kernels: Kernels | None = None
 ) -> CompiledModule:
     try:
-        return _compile(program, settings, data, kernels or Kernels())
+        return _compile(program, settings, data, kernels)
     except torch.OutOfMemoryError as error:
         raise out_of_memory("compiling", error) from None
 
 
 def _compile(
-    program: Program, settings: Settings, data: Data | None, kernels: Kernels
+    program: Program, settings: Settings, data: Data | None, kernels: Kernels | None
 ) -> CompiledModule:
     tolerance, is_measured = settings.autocast_tolerance, settings.placement == "measured"
     if tolerance is not None and data is None:
@@ -31,7 +31,8 @@ def _compile(
             "autocast_tolerance needs data to measure on: give autocast_calibration_dataloader, "
             "or example tensors in place of Inputs"
         )
-    draft = dataclasses.replace(pipeline.draft(program, settings, data), kernels=kernels)
+    draft = pipeline.draft(program, settings, data)
+    draft = dataclasses.replace(draft, kernels=kernels or draft.kernels)
     if tolerance is None or data is None:
         return placement.search(draft) if is_measured else pipeline.finish(draft)
     found = budget.search(draft, data)

@@ -12,7 +12,8 @@ from refcompiler.conversion.network import Network
 from refcompiler.conversion.translate import Bindings, InputBinding, OutputBinding, Translation
 from refcompiler.conversion.value import Value
 from refcompiler.runtime import simulated_layers
-from refcompiler.runtime.engine import Engine, Kernels
+from refcompiler.runtime.engine import Engine
+from refcompiler.runtime.kernels import Kernels
 from refcompiler.runtime.simulator import Simulator
 from refcompiler.settings import Settings
 

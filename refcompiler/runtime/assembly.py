@@ -1,8 +1,10 @@
 """Replaces each accelerated segment of a partitioned graph with something that runs it."""
 
+import ctypes
 import dataclasses
 import logging
 import os
+import sys
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,7 +19,8 @@ from refcompiler.conversion.translate import translate
 from refcompiler.errors import TensorRTError, warn
 from refcompiler.graphs import aten
 from refcompiler.partitioning import SupportSummary, partitioner
-from refcompiler.runtime.engine import Engine, Kernels
+from refcompiler.runtime.engine import Engine
+from refcompiler.runtime.kernels import Kernels
 from refcompiler.runtime.segment import Built, Segment
 from refcompiler.runtime.simulator import Simulator
 from refcompiler.settings import Settings
@@ -81,6 +84,9 @@ class _Workshop:
     def __exit__(self, kind: Any, *_: object) -> None:
         self._stop.set()
         self._pool.shutdown(wait=kind is not KeyboardInterrupt, cancel_futures=True)
+        if self._on_gpu and sys.platform == "linux":
+            # glibc would keep what the builders have freed, in each thread's own arena.
+            getattr(ctypes.CDLL(None), "malloc_trim", bool)(0)
 
     def order(self, graph: Graph, stored: Built | None) -> Callable[[], Segment]:
         """Start on a segment. The result waits for it, and raises if it failed."""

@@ -12,6 +12,7 @@ from torch._prims_common import make_contiguous_strides_for
 from refcompiler.conversion.library import Library
 from refcompiler.conversion.translate import Bindings
 from refcompiler.runtime import streams
+from refcompiler.runtime.kernels import Kernels
 
 # What the CUDA graph being captured must keep alive; unset in a capture that is not ours.
 capture_resources: contextvars.ContextVar[list[Any]] = contextvars.ContextVar("capture_resources")
@@ -22,26 +23,6 @@ _FEW_KERNELS = 2
 _allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 Shapes = tuple[torch.Size, ...]
-
-
-class Kernels:
-    """What TensorRT-RTX has compiled while loading engines, so that later ones need not."""
-
-    def __init__(self, stored: Any = None) -> None:
-        self._stored = stored
-        self._cache: Any = None
-
-    def lend_to(self, config: Any, library: Library) -> None:
-        if self._cache is None:
-            self._cache = library.checked(config.create_runtime_cache(), "create a kernel cache")
-            if self._stored is not None:
-                # It ignores another GPU's kernels, and crashes on any buffer that is not `bytes`.
-                self._cache.deserialize(bytes(self._stored))
-                self._stored = None
-        library.checked(config.set_runtime_cache(self._cache), "use a kernel cache")
-
-    def serialize(self) -> Any:
-        return None if self._cache is None else self._cache.serialize()
 
 
 class _Context:

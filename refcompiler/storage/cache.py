@@ -14,7 +14,7 @@ from torch.fx import GraphModule
 from refcompiler import registry, symbols
 from refcompiler.errors import LimitError, StorageError, warn
 from refcompiler.partitioning import SupportSummary
-from refcompiler.runtime.engine import Kernels
+from refcompiler.runtime.kernels import Kernels
 from refcompiler.runtime.segment import Built
 from refcompiler.settings import BUILD_OPTIONS, Settings
 from refcompiler.storage import container, engines

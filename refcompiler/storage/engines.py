@@ -7,7 +7,8 @@ from torch.fx import GraphModule
 
 from refcompiler.conversion import library
 from refcompiler.conversion.translate import Bindings, InputBinding, OutputBinding
-from refcompiler.runtime.engine import Engine, Kernels
+from refcompiler.runtime.engine import Engine
+from refcompiler.runtime.kernels import Kernels
 from refcompiler.runtime.segment import Built, Segment
 from refcompiler.storage import values
 from refcompiler.storage.container import Blobs
