@@ -29,6 +29,7 @@ def pytest_generate_tests(metafunc):
 
 
 @replayed
+@pytest.mark.filterwarnings("ignore:Benchmark fixture was not used")  # by one that fails
 def test_latency(submit, arena, workload, point, contestant):
     result = arena.result(workload, contestant)
     verdict = f"{result.outcome.value}: {result.message}"

@@ -41,6 +41,14 @@ class Interrupted(nn.Sequential):
         return self[3](self[2](x.lgamma()).relu())
 
 
+def damped_resnet():
+    """Its activations stay as small as a trained one's, so that autocast's range rule is idle."""
+    model = zoo.ResNet()
+    for block in list(model)[2:-3]:
+        block.branch[-1][0].weight.data /= 8
+    return model
+
+
 FULL_SIZE = {
     "resnet50": (zoo.ResNet, images(224)),
     "mobilenet_v3": (zoo.MobileNet, images(224)),
@@ -54,7 +62,7 @@ for name, (build, inputs) in FULL_SIZE.items():
         add(
             "cuda",
             f"{name}/b{batch}/autocast",
-            Net(build),
+            Net(damped_resnet if build is zoo.ResNet else build),
             inputs(batch, float32),
             options={"enable_autocast": True, "autocast_low_precision_type": float16},
             output_dtypes=[float16] * (2 if build is zoo.Bert else 1),

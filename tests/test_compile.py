@@ -13,7 +13,7 @@ import refcompiler
 from refcompiler import Input, RefCompilerError, RefCompilerWarning, graphs, registry
 from refcompiler.conversion import library
 from refcompiler.export.program import flatten, move
-from refcompiler.runtime import assembly
+from refcompiler.runtime import workshop
 
 from .models import (
     Function,
@@ -275,7 +275,7 @@ def test_an_excluded_module_that_is_not_there_warns():
 
 
 def test_the_simulator_warns_once(monkeypatch):
-    monkeypatch.setattr(assembly, "_warned_of_simulator", False)
+    monkeypatch.setattr(workshop, "_warned_of_simulator", False)
     with pytest.warns(RefCompilerWarning, match="CPU simulator") as caught:
         modules = [build(torch.neg, Input((2,)), device="cpu") for _ in range(2)]
     assert len(caught) == 1

@@ -1,6 +1,8 @@
 """Mistakes, limits and interruptions. Bad arguments are in test_compile.py and test_settings.py."""
 
+import os
 import signal
+import subprocess
 import sys
 import threading
 from unittest import mock
@@ -16,6 +18,7 @@ from refcompiler.runtime.simulator import Simulator
 
 from .models import assert_close_at_tf32, build, conv_net
 
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}  # CUDA does not survive a fork
 X = torch.linspace(-2, 2, 384).view(2, 3, 8, 8)
 
 
@@ -128,3 +131,17 @@ def test_a_large_engine_goes_through_a_file(monkeypatch, tmp_path):
     assert type(compiled._run_on_acc_0.runner.serialize()).__name__ == "mmap"
     refcompiler.save(compiled, tmp_path / "model")
     assert_close_at_tf32(refcompiler.load(tmp_path / "model", device="cpu")(X), model(X))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+def test_a_forked_process_can_build():
+    script = """
+import os, signal, torch, refcompiler
+build = lambda: refcompiler.compile(torch.nn.ReLU(), inputs=[torch.ones(2)], min_block_size=1)
+build()
+if os.fork():
+    raise SystemExit(os.wait()[1] != 0)
+signal.alarm(120)
+os._exit(build()(-torch.ones(2)).tolist() != [0, 0])
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, env={**os.environ, **NO_GPU})

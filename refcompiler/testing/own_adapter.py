@@ -15,7 +15,7 @@ from refcompiler.conversion import library
 from refcompiler.conversion.translate import translate
 from refcompiler.export.exported import capture
 from refcompiler.partitioning.partitioner import partition
-from refcompiler.runtime.assembly import SIMULATOR_WARNING
+from refcompiler.runtime.workshop import SIMULATOR_WARNING
 from refcompiler.settings import LOADER, Settings
 from refcompiler.testing.adapters import (
     EXPORT,
