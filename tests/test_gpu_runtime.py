@@ -121,6 +121,15 @@ def test_a_small_engine_is_enqueued_on_the_callers_own_tensors():
         torch.testing.assert_close(compiled(unused, given, y), (y - given, given * 2))
 
 
+def test_a_segment_that_is_called_by_itself_refuses_another_shape():
+    segment = build(affine, whole_numbers(64))._run_on_acc_0
+    x = whole_numbers(64)
+    assert torch.equal(segment(x)[0], affine(x))
+    with pytest.raises(RefCompilerError, match=r"could not take the shape \(3,\)"):
+        segment(x[:3])
+    assert torch.equal(segment(x)[0], affine(x))
+
+
 def test_the_torch_compile_door_drops_an_early_result_if_the_weights_changed():
     model, x = nn.Linear(8, 8, bias=False).cuda(), whole_numbers(8, 8)
     model.weight.copy_(torch.eye(8))

@@ -1,5 +1,6 @@
 """Mistakes, limits and interruptions. Bad arguments are in test_compile.py and test_settings.py."""
 
+import gc
 import os
 import signal
 import subprocess
@@ -10,6 +11,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import refcompiler
 from refcompiler import RefCompilerError, RefCompilerWarning, limits
@@ -145,3 +147,22 @@ signal.alarm(120)
 os._exit(build()(-torch.ones(2)).tolist() != [0, 0])
 """
     subprocess.run([sys.executable, "-c", script], check=True, env={**os.environ, **NO_GPU})
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"torch_executed_ops": ["aten.linear"]},
+        {"torch_executed_ops": ["aten.linear"], "use_fast_partitioner": False},
+        {"enable_autocast": True},
+    ],
+)
+def test_a_compiled_module_does_not_keep_the_models_weights(options):
+    model = nn.Sequential(conv_net(), nn.Linear(6, 6), nn.LayerNorm(6), nn.Conv2d(4, 4, 1))
+    weights = [StorageWeakRef(x.untyped_storage()) for x in model.parameters()]
+    compiled, expected = build(model, X, **options), model(X)
+    del model
+    gc.collect()
+    assert [weight.expired() for weight in weights] == [True] * len(weights)
+    torch.testing.assert_close(compiled(X).float(), expected, rtol=0.05, atol=0.05)

@@ -101,7 +101,7 @@ def _place_views(graph: Graph) -> None:
             node.meta.pop(graphs.PLACED, None)
             is_wanted = is_placed(source)
         elif node in leading and node.target is aten.clone.default:
-            if _last_stride(source) == 1 and graphs.value(source).shape[-1] % _ALIGNED == 0:
+            if _is_aligned(graphs.value(source)):
                 node.replace_all_uses_with(source)
                 graph.erase_node(node)
             continue
@@ -113,10 +113,12 @@ def _place_views(graph: Graph) -> None:
             node.meta[graphs.PLACED] = True
 
 
-def _last_stride(node: Node) -> int | None:
-    example = graphs.value(node)
-    sizes = (example.stride()[-1], example.shape[-1]) if example.dim() else (None,)
-    return sizes[0] if all(isinstance(size, int) for size in sizes) else None
+def _is_aligned(example: torch.Tensor) -> bool:
+    """Whether the attention kernels can read it where it lies."""
+    starts = [example.storage_offset(), *example.stride()[:-1], *example.shape[-1:]]
+    return [*map(symbols.expression, example.stride()[-1:])] == [1] and all(
+        symbols.expression(start) % _ALIGNED == 0 for start in starts
+    )
 
 
 class _Editor:

@@ -40,6 +40,7 @@ def outline(
                 copies[result].meta["val"] = result.meta["val"]
     for node in reversed(parent.nodes):
         if not node.users and (node.op == "get_attr" or graphs.GLUE in node.meta):
+            node.meta.clear()  # a graph remembers its erased nodes, and would keep their weights
             parent.erase_node(node)
     return graphs.to_module(parent)
 

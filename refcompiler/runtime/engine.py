@@ -19,7 +19,7 @@ capture_resources: contextvars.ContextVar[list[Any]] = contextvars.ContextVar("c
 
 _ALIGNMENT = 256
 _FEW_KERNELS = 2
-# Inductor's way to make a tensor on the current GPU, in a third of the time of `torch.empty`.
+# Inductor's way to make a tensor on the current GPU, which parses no keywords.
 _allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 Shapes = tuple[torch.Size, ...]
@@ -89,9 +89,9 @@ class Engine:
         inputs = [x.clone() if x.data_ptr() % _ALIGNMENT else x for x in inputs]
         capturing, turns = torch._C._cuda_isCurrentStreamCapturing(), self._turns
         with turns.lock:
-            context = self._spare
-            if self._is_dynamic or capturing or context is None or context.shapes is None:
-                context = self._context_for(tuple(x.shape for x in inputs), capturing)
+            context, shapes = self._spare, tuple([x.shape for x in inputs])
+            if capturing or context is None or context.shapes != shapes:
+                context = self._context_for(shapes, capturing)
             outputs = list(itertools.starmap(_allocate, context.outputs))
             self._bind(context, [*inputs, *outputs])
             if size := context.scratch_size:

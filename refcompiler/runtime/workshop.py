@@ -69,7 +69,7 @@ class Workshop:
 
         def collect() -> Segment:
             try:
-                return Segment(source, stored.bindings, engine.result(), self._device)
+                return Segment(source, stored.bindings, _result(engine), self._device)
             except TensorRTError as error:
                 warn(f"a stored engine does not fit this GPU, so it is built again: {error}")
                 return self._build(source, None)()
@@ -94,7 +94,7 @@ class Workshop:
             return self._load(Built(translation.bindings, plan)) if loads else plan
 
         def collect() -> Segment:
-            runner = work.result()
+            runner = _result(work)
             if not self._on_gpu:
                 runner = Simulator(translation, runner)
                 _warn_of_simulator()
@@ -120,6 +120,12 @@ class Workshop:
                 self._copies[id(weight)] = copy.copy_(weight.detach())
             node.meta[graphs.ATTRIBUTE] = self._copies[id(weight)]
         return source
+
+
+def _result(work: Future[Any]) -> Any:
+    while not work.done():
+        wait([work], timeout=0.1)  # an endless wait may sleep through Ctrl-C
+    return work.result()
 
 
 def _warn_of_simulator() -> None:
