@@ -8,7 +8,7 @@ import torch
 import refcompiler.conversion  # noqa: F401 (ours register first, so that a user's replaces them)
 from refcompiler import registry
 from refcompiler.errors import OptionError
-from refcompiler.settings import operators
+from refcompiler.parsers import operators
 
 
 def converter(

@@ -17,7 +17,7 @@ from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
 from refcompiler import symbols
-from refcompiler.settings import class_name
+from refcompiler.parsers import class_name
 
 aten = torch.ops.aten
 

@@ -1,134 +1,20 @@
-"""Every option, its default and its validation."""
+"""Every option, its default, and how options bear on each other."""
 
 import dataclasses
 import difflib
-import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
+from torch._ops import OpOverload
 
+from refcompiler import parsers
 from refcompiler.errors import OptionError, warn
 
 
-def _flag(value: Any) -> bool:
-    if value not in (True, False):
-        raise ValueError("expected True or False")
-    return bool(value)
-
-
-def _integer(low: int, high: int | None = None) -> Callable[[Any], int]:
-    def parse(value: Any) -> int:
-        if type(value) is not int or value < low or (high is not None and value > high):
-            bounds = f"of {low} or more" if high is None else f"from {low} to {high}"
-            raise ValueError(f"expected an integer {bounds}")
-        return value
-
-    return parse
-
-
-def _device(value: Any) -> torch.device:
-    if isinstance(value, dict) and "gpu_id" in value:
-        value = value["gpu_id"]
-    try:
-        device = torch.device("cuda", value) if isinstance(value, int) else torch.device(value)
-    except (RuntimeError, TypeError):
-        raise ValueError("expected a device such as 'cuda:0' or 'cpu'") from None
-    if device.type == "cpu":
-        return torch.device("cpu")
-    if device.type != "cuda":
-        raise ValueError("expected a CUDA device or the CPU")
-    if (device.index or 0) >= torch.cuda.device_count():
-        raise ValueError(f"PyTorch sees {torch.cuda.device_count()} CUDA devices")
-    return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
-
-
-def _members(value: Any) -> list[Any]:
-    single = isinstance(value, str | OpOverloadPacket) or not isinstance(value, Iterable)
-    return [value] if single else list(value)
-
-
-def _operator(op: Any) -> Any:
-    found = op
-    if isinstance(op, str):
-        path = op.removeprefix("torch.ops.").replace("::", ".").split(".")
-        found = torch.ops
-        for name in path:
-            found = getattr(found, name, None)
-    if not isinstance(found, OpOverload | OpOverloadPacket):
-        raise ValueError(f"{op!r} is not an operator; write it like 'torch.ops.aten.add.Tensor'")
-    return found
-
-
-def operators(value: Any) -> frozenset[OpOverload]:
-    """Resolve names and op objects. An op given without an overload stands for all of them."""
-    overloads = []
-    for op in map(_operator, _members(value)):
-        is_packet = isinstance(op, OpOverloadPacket)
-        overloads += [getattr(op, name) for name in op.overloads()] if is_packet else [op]
-    return frozenset(overloads)
-
-
-def _patterns(value: Any) -> tuple[re.Pattern[str], ...]:
-    try:
-        return tuple(sorted(map(re.compile, _members(value)), key=lambda found: found.pattern))
-    except (re.error, TypeError) as error:
-        raise ValueError(f"expected regular expressions: {error}") from None
-
-
-def _short_float(value: Any) -> torch.dtype:
-    if not isinstance(value, torch.dtype) or value not in _SHORT_FLOATS:
-        raise ValueError("expected torch.float16 or torch.bfloat16")
-    return value
-
-
-def _positive(value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
-        raise ValueError("expected a positive number")
-    return float(value)
-
-
-def _one_of(*words: str) -> Callable[[Any], str]:
-    def parse(value: Any) -> str:
-        if not isinstance(value, str) or value not in words:
-            raise ValueError(f"expected {' or '.join(map(repr, words))}")
-        return value
-
-    return parse
-
-
-def _folder(value: Any) -> Path:
-    if not isinstance(value, str | os.PathLike) or not value or "\0" in str(value):
-        raise ValueError("expected a folder's path")
-    return Path(value).expanduser().absolute()
-
-
-def _of_kind(is_right: Callable[[Any], bool], what: str) -> Callable[[Any], tuple[Any, ...]]:
-    def parse(value: Any) -> tuple[Any, ...]:
-        members = tuple(_members(value))
-        if not all(map(is_right, members)):
-            raise ValueError(f"expected {what}")
-        return members
-
-    return parse
-
-
-def class_name(kind: type | str) -> str:
-    """The qualified name of a class, as `torch.export` records it."""
-    return kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__qualname__}"
-
-
-def _modules(value: Any) -> frozenset[str]:
-    members = _members(value)
-    if not all(isinstance(member, str | type) for member in members):
-        raise ValueError("expected module classes, their qualified names or submodule paths")
-    return frozenset(map(class_name, members))
-
-
-def _option(default: Any, parse: Callable[[Any], Any] = _flag) -> Any:
+def _option(default: Any, parse: Callable[[Any], Any] = parsers.flag) -> Any:
     return dataclasses.field(default=default, metadata={"parse": parse})
 
 
@@ -137,55 +23,55 @@ class Settings:
     """The options of one compilation. docs/options.md describes each."""
 
     # Export
-    device: torch.device | None = _option(None, _device)
+    device: torch.device | None = _option(None, parsers.device)
     debug: bool = _option(False)
     freeze_weights: bool = _option(True)
     # Autocast
     enable_autocast: bool = _option(False)
     enabled_precisions: tuple[torch.dtype, ...] = _option(
-        (), _of_kind(lambda x: isinstance(x, torch.dtype), "torch dtypes")
+        (), parsers.of_kind(lambda x: isinstance(x, torch.dtype), "torch dtypes")
     )
-    autocast_low_precision_type: torch.dtype = _option(torch.float16, _short_float)
-    autocast_excluded_nodes: tuple[re.Pattern[str], ...] = _option((), _patterns)
-    autocast_excluded_ops: tuple[Any, ...] = _option(
-        (), lambda value: tuple(sorted(map(_operator, _members(value)), key=str))
+    autocast_low_precision_type: torch.dtype = _option(torch.float16, parsers.short_float)
+    autocast_excluded_nodes: tuple[re.Pattern[str], ...] = _option((), parsers.patterns)
+    autocast_excluded_ops: tuple[Any, ...] = _option((), parsers.operators_as_given)
+    autocast_max_output_threshold: float = _option(512.0, parsers.positive)
+    autocast_max_depth_of_reduction: int | None = _option(None, parsers.integer(0))
+    autocast_rules: tuple[Callable[..., Any], ...] = _option(
+        (), parsers.of_kind(callable, "callables")
     )
-    autocast_max_output_threshold: float = _option(512.0, _positive)
-    autocast_max_depth_of_reduction: int | None = _option(None, _integer(0))
-    autocast_rules: tuple[Callable[..., Any], ...] = _option((), _of_kind(callable, "callables"))
-    autocast_tolerance: float | None = _option(None, _positive)
+    autocast_tolerance: float | None = _option(None, parsers.positive)
     # Lowering
     enable_experimental_decompositions: bool = _option(False)
     # Partitioning
-    min_block_size: int = _option(5, _integer(0))
-    torch_executed_ops: frozenset[OpOverload] = _option(frozenset(), operators)
-    torch_executed_modules: frozenset[str] = _option(frozenset(), _modules)
+    min_block_size: int = _option(5, parsers.integer(0))
+    torch_executed_ops: frozenset[OpOverload] = _option(frozenset(), parsers.operators)
+    torch_executed_modules: frozenset[str] = _option(frozenset(), parsers.modules)
     use_fast_partitioner: bool = _option(True)
     require_full_compilation: bool = _option(False)
-    placement: str = _option("default", _one_of("default", "measured"))
+    placement: str = _option("default", parsers.one_of("default", "measured"))
     dryrun: bool = _option(False)
     # Conversion
     truncate_double: bool = _option(False)
     disable_tf32: bool = _option(False)
     use_fp32_acc: bool = _option(False)
-    optimization_level: int | None = _option(None, _integer(0, 5))
-    max_aux_streams: int | None = _option(None, _integer(0, 2**31 - 1))
-    workspace_size: int = _option(0, _integer(0, 2**63 - 1))
+    optimization_level: int | None = _option(None, parsers.integer(0, 5))
+    max_aux_streams: int | None = _option(None, parsers.integer(0, 2**31 - 1))
+    workspace_size: int = _option(0, parsers.integer(0, 2**63 - 1))
     version_compatible: bool = _option(False)
     hardware_compatible: bool = _option(False)
     pass_through_build_failures: bool = _option(False)
     # The engine cache
     cache_built_engines: bool = _option(False)
     reuse_cached_engines: bool = _option(False)
-    engine_cache_dir: Path | None = _option(None, _folder)
-    engine_cache_size: int = _option(5 << 30, _integer(0))
+    engine_cache_dir: Path | None = _option(None, parsers.folder)
+    engine_cache_size: int = _option(5 << 30, parsers.integer(0))
     # Runtime
     use_cuda_graphs: bool = _option(True)
 
     @property
     def keeps_output_dtypes(self) -> bool:
         """Scripts that ask for `enabled_precisions` expect the model's own output dtypes."""
-        return not _SHORT_FLOATS.isdisjoint(self.enabled_precisions)
+        return not parsers.SHORT_FLOATS.isdisjoint(self.enabled_precisions)
 
     @classmethod
     def parse(cls, name: str, value: Any) -> Any:
@@ -225,7 +111,6 @@ BUILD_OPTIONS = (
     *("workspace_size", "version_compatible", "hardware_compatible"),
 )
 LOADER = "autocast_calibration_dataloader"
-_SHORT_FLOATS = frozenset({torch.float16, torch.bfloat16})
 
 
 def calibration_loader(options: Mapping[str, Any]) -> Iterable[Any] | None:
@@ -242,11 +127,11 @@ def calibration_loader(options: Mapping[str, Any]) -> Iterable[Any] | None:
 
 def _with_autocast_implied(values: dict[str, Any], has_loader: bool) -> dict[str, Any]:
     precisions = set(values.get("enabled_precisions", ()))
-    if others := precisions - _SHORT_FLOATS - {torch.float32}:
+    if others := precisions - parsers.SHORT_FLOATS - {torch.float32}:
         warn(
             f"enabled_precisions: {sorted(map(str, others))} are not supported, and have no effect"
         )
-    short = precisions & _SHORT_FLOATS
+    short = precisions & parsers.SHORT_FLOATS
     if short == {torch.bfloat16}:
         values.setdefault("autocast_low_precision_type", torch.bfloat16)
     if not values.setdefault("enable_autocast", bool(short) or "autocast_tolerance" in values):

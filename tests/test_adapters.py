@@ -62,7 +62,7 @@ def test_a_bad_backend_or_option(name, options, message):
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "openvino", None)
     monkeypatch.delitem(sys.modules, "refcompiler.testing.backends.openvino", raising=False)
-    with pytest.raises(OptionError, match=r"pip install '\.\[openvino\]'"):
+    with pytest.raises(OptionError, match=r"pip install 'refcompiler\[openvino\]'"):
         adapters.load("openvino")
 
 

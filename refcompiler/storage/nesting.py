@@ -9,7 +9,7 @@ from torch.utils import _pytree as pytree
 from refcompiler import limits
 from refcompiler.errors import warn
 from refcompiler.export.signature import LEAF, STANDS_FOR
-from refcompiler.settings import class_name
+from refcompiler.parsers import class_name
 from refcompiler.storage import values
 
 _NAMED_TUPLE: Any = collections.namedtuple

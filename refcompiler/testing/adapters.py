@@ -220,7 +220,8 @@ def load(name: str, options: Mapping[str, Any] | None = None) -> Adapter:
         raise
     except Exception as error:
         is_missing = name in _EXTRAS and isinstance(error, ImportError)
-        cure = f"; install the extra: pip install '.[{name.replace('_', '-')}]'" * is_missing
+        extra = name.replace("_", "-")
+        cure = f"; install the extra: pip install 'refcompiler[{extra}]'" * is_missing
         raise OptionError(f"cannot load the backend {name!r}: {first_line(error)}{cure}") from error
     return adapter
 

@@ -70,8 +70,7 @@ def lower_graph_testing(
 
     def is_seen(op: Any) -> bool:
         if isinstance(op, str | torch._ops.OpOverloadPacket):
-            overloads = Settings.from_options({"torch_executed_ops": [op]}).torch_executed_ops
-            return not seen.isdisjoint(overloads)
+            return not seen.isdisjoint(Settings.parse("torch_executed_ops", op))
         return op in seen
 
     found = set(filter(is_seen, unexpected_ops)), {op for op in expected_ops if not is_seen(op)}

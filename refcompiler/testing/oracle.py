@@ -170,10 +170,10 @@ class Oracle:
         dtype, got, eager, exact = got.dtype, got.double(), eager.double(), exact.double()
         if exact.shape != eager.shape:  # a data-dependent shape that rounding has changed
             exact = eager
-        as_eager = _identical(got, eager)
+        as_eager = identical(got, eager)
         # A fused chain may avoid an overflow of eager's, or have it too.
         special = ~got.isfinite() | ~(exact.isfinite() | eager.isfinite())
-        unmatched = special & ~as_eager & ~_identical(got, exact.to(dtype).double())
+        unmatched = special & ~as_eager & ~identical(got, exact.to(dtype).double())
         rule = "a NaN or infinity must match eager or float64"
         _refuse_any(unmatched, name, got, eager, f"{rule}\n{kinds}")
         exact = torch.where(exact.isfinite(), exact, eager)
@@ -256,7 +256,7 @@ def _as_tensor(value: Any) -> torch.Tensor:
     return value if isinstance(value, torch.Tensor) else torch.tensor(value, dtype=torch.float64)
 
 
-def _identical(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+def identical(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
     return (first == second) | (first.isnan() & second.isnan())
 
 

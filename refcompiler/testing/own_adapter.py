@@ -26,6 +26,7 @@ from refcompiler.testing.adapters import (
     Request,
     marking_dynamic,
 )
+from refcompiler.testing.cases import Dynamic
 from refcompiler.testing.literals import literal
 
 _DEFAULTS = {"min_block_size": 1, "pass_through_build_failures": True}
@@ -71,7 +72,7 @@ class RefCompiler(Adapter):
             return Compiled(marking_dynamic(compiled, request), lambda: _placement(compiled))
         leaves, spec = pytree.tree_flatten((request.args, request.kwargs))
         for index, ranged in request.dynamic_specs().items():
-            shapes = {f"{point}_shape": ranged.shape_at(point) for point in ("min", "opt", "max")}
+            shapes = {f"{point}_shape": ranged.shape_at(point) for point in Dynamic._fields}
             leaves[index] = refcompiler.Input(
                 shapes, dtype=ranged.dtype, tensor_domain=ranged.within
             )

@@ -22,7 +22,7 @@ from refcompiler.testing.adapters import (
     Request,
 )
 from refcompiler.testing.cases import Case, Dynamic, Guarded, Net, Random
-from refcompiler.testing.oracle import Oracle, record
+from refcompiler.testing.oracle import Oracle, identical, record
 from refcompiler.testing.outcomes import FellBack, Outcome, Refused, Result, Wrong, causes
 
 
@@ -180,7 +180,7 @@ def check_calls(
 
 def _unchanged(now: torch.Tensor, before: torch.Tensor) -> bool:
     same_kind = (now.dtype, now.shape, now.device) == (before.dtype, before.shape, before.device)
-    return same_kind and bool(((now == before) | (now.isnan() & before.isnan())).all())
+    return same_kind and bool(identical(now, before).all())
 
 
 def _check_placement(case: Case, door: str, placement: Placement) -> None:

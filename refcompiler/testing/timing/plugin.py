@@ -53,7 +53,7 @@ def pytest_configure(config: pytest.Config) -> None:
     if chart and chart.suffix not in (".svg", ".png"):
         raise pytest.UsageError(f"--bench-chart {chart}: the name must end in .svg or .png")
     if chart and importlib.util.find_spec("matplotlib") is None:
-        raise pytest.UsageError("--bench-chart needs matplotlib: pip install '.[chart]'")
+        raise pytest.UsageError("--bench-chart needs matplotlib: pip install 'refcompiler[chart]'")
     is_installed = hasattr(config.option, "benchmark_compare")
     if is_installed and not (config.getoption("help") or hasattr(config, "workerinput")):
         config.pluginmanager.register(Comparison(config), "refcompiler-comparison")
