@@ -22,6 +22,7 @@ def run(suite: str, arguments: Sequence[str]) -> int:
         [
             *("-p", catalog.PLUGIN, "--strict-markers", f"--rootdir={root}"),
             *("-c", os.devnull),  # the folder's own pytest settings are for its own tests
+            f"--confcutdir={root}",  # and so is a conftest.py above the environment
             *("-o", f"cache_dir={Path('.pytest_cache').absolute()}"),
             *("-W", "ignore::pytest.PytestAssertRewriteWarning"),
             *([] if names_a_file else [str(root / suite)]),
