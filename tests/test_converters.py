@@ -91,8 +91,10 @@ def test_a_draw_from_constants_is_not_frozen(draw, ir):
             return x + draw(64) * 2, x + F.dropout(torch.ones(64), training=True)
 
     x = torch.zeros(64)
-    compiled = refcompiler.compile(Noisy(), ir, [x], min_block_size=1)
-    assert not any(map(torch.equal, compiled(x), compiled(x)))
+    with pytest.warns(refcompiler.RefCompilerWarning, match="its dropout drops values"):
+        compiled = refcompiler.compile(Noisy(), ir, [x], min_block_size=1)
+        first = compiled(x)
+    assert not any(map(torch.equal, first, compiled(x)))
 
 
 def test_a_stray_scatter_index_stays_inside_the_tensor():
