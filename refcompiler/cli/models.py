@@ -87,10 +87,7 @@ def _saved(options: argparse.Namespace, settings: dict[str, Any]) -> Any:
 
 
 def _is_archive(path: Path) -> bool:
-    """By its content, since scripts written for Torch-TensorRT save modules under any name."""
-    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
-        return file.read(4) == container.ZIP_MAGIC
-    return False
+    return path.exists() and container.is_archive(path)
 
 
 def _settings(options: argparse.Namespace) -> dict[str, Any]:

@@ -13,7 +13,6 @@ from refcompiler.errors import StorageError
 from refcompiler.files import replacing
 
 VERSION = 1
-ZIP_MAGIC = b"PK\x03\x04"
 
 
 class Blobs:
@@ -46,13 +45,17 @@ def write(path: Path, kind: str, manifest: Any, blobs: Blobs, mode: int = 0o666)
         raise StorageError(f"cannot write {path}: {error}") from None
 
 
+def is_archive(path: Path) -> bool:
+    """By its content, since scripts written for Torch-TensorRT save modules under any name."""
+    with path.open("rb") as file:
+        return file.read(4) == b"PK\x03\x04"
+
+
 def read(path: Path, kind: str) -> tuple[Any, Blobs]:
     """Every checksum is verified before anything is returned."""
     blobs = Blobs()
     try:
-        with path.open("rb") as file:  # for the system's own words on a missing file
-            is_archive = file.read(4) == ZIP_MAGIC
-        if is_archive:
+        if is_archive(path):  # first, for the system's own words on a missing file
             raise ValueError("it is a zip archive, as torch.save and torch.export.save write")
         with safetensors.safe_open(path, "numpy") as stored:
             text = _manifest(stored.metadata() or {}, kind)
