@@ -84,7 +84,6 @@ def test_a_recurrent_layer_over_a_dynamic_batch_is_accelerated():
 
 @pytest.mark.parametrize("draw", [torch.rand, torch.randn, lambda n: torch.empty(n).bernoulli_()])
 @pytest.mark.parametrize("ir", ["default", "torch_compile"])
-@pytest.mark.filterwarnings("ignore:the model is in training mode")
 def test_a_draw_from_constants_is_not_frozen(draw, ir):
     class Noisy(nn.Module):
         def forward(self, x):

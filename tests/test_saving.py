@@ -5,6 +5,7 @@ import dataclasses
 import pickle
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
@@ -55,8 +56,9 @@ def test_segments_shapes_nesting_and_buffers_survive(again, fast, monkeypatch):
         loaded(*args, **keywords)
 
 
-@pytest.mark.filterwarnings("ignore:.*(builds them again|is built again)")
 def test_a_version_1_file_loads(path):
+    # A later TensorRT must build it again. A mark would lose to `fresh_state`'s filter.
+    warnings.filterwarnings("ignore", ".*builds them again")
     path.write_bytes(saved_model.stored(1))
     loaded = refcompiler.load(path)
     saved_model.assert_runs_like(loaded, saved_model.Model().to(DEVICE), DEVICE)
@@ -113,7 +115,6 @@ def test_an_engine_that_does_not_load_is_built_again(path, monkeypatch):
 
 
 @needs_gpu
-@pytest.mark.filterwarnings("ignore:.*is built again")
 def test_a_file_from_the_gpu_runs_on_the_simulator(again):
     loaded = again(saved_model.compile_model("cuda"), device="cpu")
     saved_model.assert_runs_like(loaded, saved_model.Model(), "cpu")
