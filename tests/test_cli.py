@@ -103,7 +103,8 @@ def test_help_lists_every_command(capsys):
     assert words >= {"conformance", "bench", "report", "fuzz", "compile", "explain", "doctor"}
 
 
-def test_the_suite_runs_from_a_folder_with_its_own_settings_and_backend(tmp_path):
+def test_the_suite_runs_from_a_folder_with_its_own_settings_and_backend(tmp_path, monkeypatch):
+    monkeypatch.setenv("CI", "true")  # where pytest repeats each failure whole in its summary
     (tmp_path / "pytest.ini").write_text("[pytest]\naddopts = --no-such-option\n")
     (tmp_path / "mine.py").write_text("backend = lambda gm, _: lambda *x: [y + 1 for y in gm(*x)]")
 
@@ -115,7 +116,7 @@ def test_the_suite_runs_from_a_folder_with_its_own_settings_and_backend(tmp_path
     first = command(f"refcompiler conformance {options}")
     assert first.returncode == 1, first.stderr
     assert json.loads((tmp_path / "out.json").read_text())["totals"] == {"wrong": 1}
-    [rerun] = [x.removeprefix("Rerun: ") for x in first.stdout.splitlines() if x[:6] == "Rerun:"]
+    [rerun] = {x.removeprefix("Rerun: ") for x in first.stdout.splitlines() if x[:6] == "Rerun:"}
     assert "1 failed in" in command(rerun).stdout
 
 
