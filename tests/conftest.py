@@ -16,3 +16,11 @@ def fresh_state():
         warnings.filterwarnings("error", category=refcompiler.RefCompilerWarning)
         warnings.filterwarnings("ignore", SIMULATOR_WARNING)
         yield
+
+
+@pytest.fixture(autouse=True)
+def same_output_everywhere(monkeypatch):
+    """Tests read what a pytest of their own prints, and it takes its style from the environment."""
+    monkeypatch.setenv("CI", "true")  # failures are then repeated whole in the summary
+    for name in ("FORCE_COLOR", "PY_COLORS", "PYTEST_ADDOPTS", "COLUMNS"):
+        monkeypatch.delenv(name, raising=False)

@@ -84,7 +84,7 @@ torch.save(scores.best, "result.pt")
     torch.testing.assert_close(torch.load(path.with_name("result.pt")), expected, atol=1e-2, rtol=0)
 
 
-def test_the_file_has_the_weights_that_were_compiled(again, monkeypatch):
+def test_the_file_has_the_weights_that_were_compiled(again):
     model, x = nn.Linear(4, 4).to(DEVICE), ones(2, 4)
     compiled, expected = build(model, x), model(x)
     model.weight.zero_()
