@@ -3,8 +3,10 @@
 import dataclasses
 import json
 import shlex
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -36,6 +38,11 @@ def model(tmp_path, monkeypatch):
 
 def run(line):
     return cli.main(shlex.split(line))
+
+
+def run_in(folder, line):
+    words = [sys.executable, "-m", *shlex.split(line)]
+    return subprocess.run(words, cwd=folder, capture_output=True, text=True)
 
 
 def test_compile_shows_progress_and_writes_a_module(model, capsys):
@@ -103,21 +110,36 @@ def test_help_lists_every_command(capsys):
     assert words >= {"conformance", "bench", "report", "fuzz", "compile", "explain", "doctor"}
 
 
-def test_the_suite_runs_from_a_folder_with_its_own_settings_and_backend(tmp_path, monkeypatch):
-    monkeypatch.setenv("CI", "true")  # where pytest repeats each failure whole in its summary
+def test_the_suite_runs_from_a_folder_with_its_own_settings_and_backend(tmp_path):
     (tmp_path / "pytest.ini").write_text("[pytest]\naddopts = --no-such-option\n")
     (tmp_path / "mine.py").write_text("backend = lambda gm, _: lambda *x: [y + 1 for y in gm(*x)]")
-
-    def command(words):
-        words = [sys.executable, "-m", *shlex.split(words)]
-        return subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
-
     options = "--backend mine:backend --tier quick -k operators/add/float32 --report-json=out.json"
-    first = command(f"refcompiler conformance {options}")
+    first = run_in(tmp_path, f"refcompiler conformance {options}")
     assert first.returncode == 1, first.stderr
     assert json.loads((tmp_path / "out.json").read_text())["totals"] == {"wrong": 1}
     [rerun] = {x.removeprefix("Rerun: ") for x in first.stdout.splitlines() if x[:6] == "Rerun:"}
-    assert "1 failed in" in command(rerun).stdout
+    assert "1 failed in" in run_in(tmp_path, rerun).stdout
+
+
+def test_an_update_of_expectations_leaves_an_installed_suite_alone(tmp_path):
+    root, package = Path(__file__).parents[1], tmp_path / "refcompiler"
+    shutil.copytree(root / "refcompiler", package)  # as a wheel lays them out
+    shutil.copytree(root / "conformance", package / "conformance")
+    shipped = package / "conformance" / "expectations"
+    before = {path: path.read_bytes() for path in shipped.iterdir()}
+    case = "refcompiler/conformance/test_operators.py::operators/add/float32"
+    update = "refcompiler conformance --update-expectations --device cpu"
+
+    refused = run_in(tmp_path, f"{update} --backend inductor -n 2 -k operators/add/float32")
+    assert refused.returncode == pytest.ExitCode.USAGE_ERROR
+    assert "Give --expectations PATH" in refused.stderr
+    assert str(shipped / "inductor.txt") in refused.stderr
+    refused = run_in(tmp_path, f"{update} --backend eager {case}")
+    assert refused.stderr.strip().endswith("a file of your own")
+
+    accepted = run_in(tmp_path, f"{update} --backend eager {case} --expectations known.txt")
+    assert accepted.returncode == 0 and (tmp_path / "known.txt").exists()
+    assert {path: path.read_bytes() for path in shipped.iterdir()} == before
 
 
 def test_doctor_tries_a_model(capsys):

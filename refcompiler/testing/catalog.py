@@ -13,6 +13,7 @@ from refcompiler.testing.cases import Cases
 from refcompiler.testing.contracts import Contract
 
 PLUGIN = "refcompiler.testing.plugin"
+_PACKAGE = Path(__file__).parents[1]
 
 
 class Entry(NamedTuple):
@@ -59,8 +60,14 @@ def find(name: str) -> Entry:
 
 def suite_folder() -> Path:
     """Inside the package once installed, and beside it in a checkout."""
-    package = Path(__file__).parents[1]
-    return next(p for p in (package / "conformance", package.parent / "conformance") if p.is_dir())
+    return next(
+        p for p in (_PACKAGE / "conformance", _PACKAGE.parent / "conformance") if p.is_dir()
+    )
+
+
+def is_installed(path: Path) -> bool:
+    """Whether a path is inside the package, where the next upgrade replaces everything."""
+    return path.resolve().is_relative_to(_PACKAGE.resolve())
 
 
 def _import(file: Path) -> ModuleType:

@@ -26,6 +26,15 @@ class Expected:
         self._read: dict[Path, dict[str, Expectation] | None] = {}
         if given:
             self.of(config.rootpath)
+        elif config.getoption("update_expectations"):
+            chosen = [config.invocation_params.dir / x.partition("::")[0] for x in config.args]
+            if any(map(catalog.is_installed, chosen)):
+                default = self.path(catalog.suite_folder())
+                start = f"; to keep today's lines, make it a copy of {default}"
+                raise pytest.UsageError(
+                    "--update-expectations would write inside the installed package. Give "
+                    f"--expectations PATH, a file of your own{start if default.exists() else ''}"
+                )
 
     @property
     def facts(self) -> dict[str, str]:
