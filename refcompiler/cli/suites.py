@@ -16,16 +16,21 @@ SUITES = {
 
 def run(suite: str, arguments: Sequence[str]) -> int:
     root = catalog.suite_folder().parent
-    files = [Path(word.partition("::")[0]) for word in arguments if not word.startswith("-")]
-    names_a_file = any(file.suffix == ".py" for file in files)
     return pytest.main(
         [
-            *("-p", catalog.PLUGIN, "--strict-markers", f"--rootdir={root}"),
+            *("-p", catalog.PLUGIN, "-p", __name__, "--strict-markers", f"--rootdir={root}"),
             *("-c", os.devnull),  # the folder's own pytest settings are for its own tests
             f"--confcutdir={root}",  # and so is a conftest.py above the environment
             *("-o", f"cache_dir={Path('.pytest_cache').absolute()}"),
             *("-W", "ignore::pytest.PytestAssertRewriteWarning"),
-            *([] if names_a_file else [str(root / suite)]),
+            str(root / suite),
             *arguments,
         ]
     )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config: pytest.Config) -> None:
+    """Paths that the user named replace the suite's. Only pytest can tell them from values."""
+    if len(getattr(config, "args", ())) > 1:  # --help leaves it unset
+        del config.args[0]
