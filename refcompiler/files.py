@@ -8,9 +8,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 
+def refuse_special(path: Path) -> None:
+    """Replacing such a file would destroy it, and looking inside it first may wait for ever."""
+    if path.exists() and not (path.is_file() or path.is_dir()):
+        raise OSError(f"{path} is a device, a pipe or a socket; name a regular file")
+
+
 @contextlib.contextmanager
 def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
     """A file to write, which takes the place of `path` if the block ends well."""
+    refuse_special(path)
     path = path.resolve()  # a link stays a link
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex}")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import shlex
 import shutil
 import subprocess
@@ -42,7 +43,7 @@ def run(line):
 
 def run_in(folder, line):
     words = [sys.executable, "-m", *shlex.split(line)]
-    return subprocess.run(words, cwd=folder, capture_output=True, text=True)
+    return subprocess.run(words, cwd=folder, capture_output=True, text=True, timeout=600)
 
 
 def test_compile_shows_progress_and_writes_a_module(model, capsys):
@@ -119,6 +120,40 @@ def test_the_suite_runs_from_a_folder_with_its_own_settings_and_backend(tmp_path
     assert json.loads((tmp_path / "out.json").read_text())["totals"] == {"wrong": 1}
     [rerun] = {x.removeprefix("Rerun: ") for x in first.stdout.splitlines() if x[:6] == "Rerun:"}
     assert "1 failed in" in run_in(tmp_path, rerun).stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "case"),
+    [
+        ("--ignore mine/test_mine.py", "operators/add/float32"),
+        ("-n 2 mine", "test_mine"),
+    ],
+)
+def test_only_a_path_that_is_no_options_value_replaces_the_suite(tmp_path, arguments, case):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine" / "test_mine.py").write_text("def test_mine(): pass")
+    options = "--backend eager --tier quick -k 'test_mine or operators/add/float32' -rp"
+    output = run_in(tmp_path, f"refcompiler conformance {options} {arguments}").stdout
+    assert [x.partition("::")[2] for x in output.splitlines() if x[:6] == "PASSED"] == [case]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a named pipe")
+@pytest.mark.parametrize(
+    ("line", "code"),
+    [
+        ("compile model.pt2 -o pipe.rcm", 2),
+        ("explain model.pt2 --picture pipe.svg", 2),
+        ("shrink operators/add/float32 -o pipe.py", 2),
+        ("conformance --backend eager --report-json pipe.json", pytest.ExitCode.USAGE_ERROR),
+    ],
+)
+def test_an_output_that_is_no_regular_file_is_refused_and_kept(model, tmp_path, line, code):
+    pipe = Path(line.split()[-1])
+    os.mkfifo(pipe)
+    refused = run_in(tmp_path, f"refcompiler {line}")
+    assert refused.returncode == code
+    assert f"{pipe} is a device, a pipe or a socket" in refused.stderr
+    assert pipe.is_fifo()
 
 
 def test_an_update_of_expectations_leaves_an_installed_suite_alone(tmp_path):

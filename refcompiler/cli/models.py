@@ -15,7 +15,7 @@ import torch
 import refcompiler
 from refcompiler.cli import diagram
 from refcompiler.errors import OptionError, first_line
-from refcompiler.files import replace_file
+from refcompiler.files import refuse_special, replace_file
 from refcompiler.settings import Settings
 from refcompiler.storage import container
 from refcompiler.testing.backend_options import parse_options
@@ -48,6 +48,7 @@ def declare(command: Callable[..., Any]) -> None:
 
 def _compile(options: argparse.Namespace) -> None:
     """Compile an exported program, and save the module for refcompiler.load."""
+    refuse_special(options.output)
     if options.output.is_dir() or _is_archive(options.output):
         raise OptionError(f"{options.output} is a folder or a PyTorch archive; choose another -o")
     settings = _settings(options)

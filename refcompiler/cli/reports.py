@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from refcompiler.errors import OptionError
+from refcompiler.files import refuse_special
 from refcompiler.testing import merging, report, scoreboard, summary
 from refcompiler.testing.shrinking import commands, scripts
 from refcompiler.testing.target import Target
@@ -78,6 +79,7 @@ def _shrink(options: argparse.Namespace) -> None:
     """Cut a failing case down to a minimal graph, in a script that needs no suite."""
     if options.output.suffix != ".py":
         raise OptionError(f"the output {options.output} must end in .py")
+    refuse_special(options.output)
     if options.output.exists() and not scripts.is_reproducer(options.output):
         raise OptionError(f"{options.output} exists, and is not a reproducer; choose another -o")
     commands.shrink_case(
