@@ -2,12 +2,12 @@
 
 import pytest
 
+from refcompiler.testing.benchmark.plugin import replayed, selected_variants
+from refcompiler.testing.benchmark.scheduler import Workload
+from refcompiler.testing.benchmark.timer import points_of
+from refcompiler.testing.benchmark.variants import PEER
 from refcompiler.testing.outcomes import Outcome
-from refcompiler.testing.target import target_of
-from refcompiler.testing.timing.arena import Workload
-from refcompiler.testing.timing.contestants import PEER
-from refcompiler.testing.timing.plugin import line_up, replayed
-from refcompiler.testing.timing.stopwatch import points_of
+from refcompiler.testing.runner.target import target_of
 
 from . import workloads
 
@@ -17,29 +17,32 @@ def row_name(case, point):
 
 
 def pytest_generate_tests(metafunc):
-    contestants = line_up(metafunc.config)
+    variants = selected_variants(metafunc.config)
     cases = workloads.ON_DEVICE[target_of(metafunc.config).device.type]
     rows = [
-        pytest.param(workload, point, who, id=f"{row_name(workload.case, point)}-{who.label}")
+        pytest.param(
+            workload, point, variant, id=f"{row_name(workload.case, point)}-{variant.label}"
+        )
         for workload in [Workload(workloads.__name__, case) for case in cases]
         for point in points_of(workload.case)
-        for who in contestants
+        for variant in variants
     ]
     metafunc.parametrize(("workload", "point", "contestant"), rows)
 
 
 @replayed
 @pytest.mark.filterwarnings("ignore:Benchmark fixture was not used")  # by one that fails
-def test_latency(submit, arena, workload, point, contestant):
-    result = arena.result(workload, contestant)
+def test_latency(submit, scheduler, workload, point, contestant):
+    variant = contestant  # saved runs record the parameter under that name
+    result = scheduler.result(workload, variant)
     verdict = f"{result.outcome.value}: {result.message}"
     if result.outcome in (Outcome.SKIPPED, Outcome.UNSUPPORTED):
         pytest.skip(verdict)
     if result.outcome is not Outcome.PASSED:
-        if contestant.role == PEER:
+        if variant.role == PEER:
             pytest.xfail(verdict)
         pytest.fail(verdict, pytrace=False)
     figures = dict(result.figures)
     for name in ("samples", "ratio", "device_time"):
         figures[name] = figures[name].get(point)
-    submit(row_name(workload.case, point), contestant, figures.pop("samples"), figures)
+    submit(row_name(workload.case, point), variant, figures.pop("samples"), figures)

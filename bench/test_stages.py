@@ -5,11 +5,11 @@ from functools import partial
 import pytest
 from torch import nn
 
+from refcompiler.testing.benchmark import stages
+from refcompiler.testing.benchmark.plugin import is_timing, replayed
+from refcompiler.testing.benchmark.variants import tested as contestant_of
 from refcompiler.testing.cases import Case, Net, Random
-from refcompiler.testing.target import target_of
-from refcompiler.testing.timing import stages
-from refcompiler.testing.timing.contestants import tested as contestant_of
-from refcompiler.testing.timing.plugin import is_timing, replayed
+from refcompiler.testing.runner.target import target_of
 
 
 class Block(nn.Module):

@@ -6,6 +6,8 @@ import warnings
 
 import torch
 
+from refcompiler.files import PACKAGE
+
 
 class RefCompilerError(Exception):
     """Base of every error that refcompiler raises on purpose."""
@@ -47,7 +49,7 @@ class RefCompilerWarning(UserWarning):
     """Category of every warning that refcompiler issues."""
 
 
-_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (__file__, torch.__file__))
+_LIBRARIES = (f"{PACKAGE}{os.sep}", os.path.dirname(torch.__file__) + os.sep)
 
 
 def warn(message: str) -> None:

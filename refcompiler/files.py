@@ -1,4 +1,4 @@
-"""Writes a file so that a kill or a full disk leaves the old one whole."""
+"""Writes files atomically, so that a kill or a full disk leaves the old file whole."""
 
 import contextlib
 import os
@@ -6,6 +6,8 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+
+PACKAGE = Path(__file__).parent  # the folder that refcompiler's own source is in
 
 
 def refuse_special(path: Path) -> None:

@@ -1,117 +1,211 @@
-"""The stages in order. Both front doors come through here."""
+"""The compiler's passes, in order. Both frontends, and every search, run this one list."""
 
 import contextlib
+import copy
 import dataclasses
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
-from refcompiler import lowering, support
+from refcompiler import support
 from refcompiler.autocast import casting, planning
-from refcompiler.autocast.calibration import Data
-from refcompiler.autocast.report import PrecisionReport
-from refcompiler.export.program import Program, warn_of_training, weight_shapes
-from refcompiler.lowering.mutation import Pure
+from refcompiler.calibration.batches import Data
+from refcompiler.ir import graphs
+from refcompiler.ir.functional import FunctionalGraph
+from refcompiler.ir.precision_report import PrecisionReport
+from refcompiler.ir.program import Program, warn_of_training, weight_shapes
+from refcompiler.lowering import batch_norm, epilogue, folding, functionalization, regions, sizes
+from refcompiler.lowering.decomposer import Decomposer
 from refcompiler.lowering.subgraphs import SubgraphTracer
-from refcompiler.partitioning import SupportSummary
-from refcompiler.partitioning.partitioner import partition
-from refcompiler.runtime import assembly, cuda_graphs
-from refcompiler.runtime.kernels import Kernels, kernels_for
-from refcompiler.runtime.module import CompiledModule, Frame
+from refcompiler.options.settings import Settings
+from refcompiler.partitioning import SupportSummary, partitioner
+from refcompiler.runtime import assembly
+from refcompiler.runtime.capturability import is_capturable
+from refcompiler.runtime.convention import CallingConvention
+from refcompiler.runtime.module import CompiledModule
+from refcompiler.runtime.runtime_cache import RuntimeCache, runtime_cache_for
 from refcompiler.runtime.segment import Segment
-from refcompiler.settings import Settings
 from refcompiler.storage import cache
 
 logger = logging.getLogger(__name__)
 
 
-@dataclasses.dataclass(frozen=True)
-class Draft:
-    """A program with its precisions planned. With a plan, it can be finished many times over."""
+class Compilation:
+    """A program on its way through the passes. Each pass sets or changes some of the attributes."""
 
-    program: Program
-    settings: Settings
-    tracer: SubgraphTracer
-    pure: Pure
-    plan: planning.Plan | None
-    weight_shapes: dict[str, int]
-    kernels: Kernels
+    graph: Graph  # the graph that the next pass works on
+    functional: FunctionalGraph  # the model's own ops, before any is cast or decomposed
+    plan: planning.Plan | None = None  # each node's precision, under autocast
+    precisions: PrecisionReport | None = None
+    state: list[torch.Tensor]  # the compiled module's copies of the weights that the model mutates
+    epilogue: Graph
+    partitioned: GraphModule
+    summary: SupportSummary
+    module: CompiledModule
 
+    def __init__(
+        self,
+        program: Program,
+        settings: Settings,
+        data: Data | None = None,
+        runtime_cache: RuntimeCache | None = None,
+    ) -> None:
+        self.program, self.data, self.graph = program, data, program.graph
+        self.settings = dataclasses.replace(settings, device=program.device)
+        self.tracer = SubgraphTracer(program.fake_mode)
+        self.weight_shapes = weight_shapes(program.graph)
+        is_dynamic = bool(program.signature.ranges)
+        self.runtime_cache = runtime_cache or runtime_cache_for(program.device, is_dynamic)
+        self._passes_done = 0
 
-def draft(program: Program, settings: Settings, data: Data | None = None) -> Draft:
-    settings = dataclasses.replace(settings, device=program.device)
-    debug(settings, "exported graph", program.graph)
-    if program.is_whole_model:
-        support.warn_of_absent_modules(program.graph, settings)
-    warn_of_training(program.graph)
-    tracer, plan, shapes = SubgraphTracer(program.fake_mode), None, weight_shapes(program.graph)
-    with plain_torch(program.device):
-        pure = lowering.purify(program, settings, tracer)
-        if settings.enable_autocast:
-            plan = planning.make_plan(pure, program, settings, tracer, data)
-    kernels = kernels_for(program.device, is_dynamic=bool(program.signature.ranges))
-    return Draft(program, settings, tracer, pure, plan, shapes, kernels)
+    def run(self, through: "Pass | None" = None) -> "Compilation":
+        """Run the next passes, up to and including `through`; by default, all that remain."""
+        end = len(PASSES) if through is None else PASSES.index(through) + 1
+        with plain_torch(self.program.device):
+            for each in PASSES[self._passes_done : end]:
+                each(self)
+                self._passes_done += 1
+        return self
 
+    def fork(self) -> "Compilation":
+        """A copy that a search can change and finish, leaving this one for its next trial.
 
-def lower(draft: Draft) -> tuple[lowering.Lowered, PrecisionReport | None]:
-    pure, precisions = draft.pure, None
-    logger.info("lowering %d nodes", len(pure.graph.nodes))
-    with plain_torch(draft.program.device):
-        if draft.plan is not None:
-            pure, precisions = casting.apply(pure, draft.plan, draft.tracer)
-        lowered = lowering.lower(pure, draft.settings, draft.tracer)
-    debug(draft.settings, "lowered graph", lowered.body)
-    return lowered, precisions
-
-
-def assemble(
-    draft: Draft, lowered: lowering.Lowered, precisions: PrecisionReport | None
-) -> CompiledModule:
-    program, settings = draft.program, draft.settings
-    body, summary = partition(lowered.body, settings)
-    debug(settings, "partitions", summary)
-    if settings.dryrun:
-        print(f"Dry run: nothing was built, and the module runs in PyTorch.\n{summary}")
-    else:
-        summary = _build(draft, body, summary)
-    assembly.prepare_for_pytorch(body)
-    frame = Frame(
-        program.signature,
-        program.call,
-        program.out_spec,
-        lowered.epilogue,
-        lowered.state,
-        lowered.mutated,
-        cuda_graphs.is_capturable(lowered.body, program.device),
-        draft.weight_shapes,
-    )
-    return CompiledModule(frame, body, summary, precisions, settings)
+        The two share their graph. So fork only where the next pass copies it: before `partition`,
+        or before `insert_casts` if there is a plan.
+        """
+        return copy.copy(self)
 
 
-def _build(draft: Draft, body: GraphModule, summary: SupportSummary) -> SupportSummary:
-    settings, ranges = draft.settings, draft.program.signature.ranges
-    entry = cache.Entry(body, summary, ranges, settings)
+Pass = Callable[[Compilation], None]
+
+
+def check_program(c: Compilation) -> None:
+    debug(c.settings, "exported graph", c.graph)
+    if c.program.is_whole_model:
+        support.warn_of_absent_modules(c.graph, c.settings)
+    warn_of_training(c.graph)
+
+
+def record_origins(c: Compilation) -> None:
+    """Rules and reports name a node as export did, whatever later passes turn it into."""
+    for node in c.graph.nodes:
+        node.meta[graphs.ORIGIN] = node.name, node.target
+
+
+def expand_autocast_regions(c: Compilation) -> None:
+    c.graph = regions.apply_autocast(c.graph, c.tracer, c.program.device)
+
+
+def functionalize(c: Compilation) -> None:
+    c.functional = functionalization.functionalize(c.graph, c.tracer, c.settings)
+    c.graph, c.state = c.functional.graph, c.functional.state
+
+
+def plan_precisions(c: Compilation) -> None:
+    """This comes before `decompose`, so that autocast's rules see the ops as the model has them."""
+    if c.settings.enable_autocast:
+        c.plan = planning.make_plan(c.functional, c.program, c.settings, c.tracer, c.data)
+
+
+def insert_casts(c: Compilation) -> None:
+    if c.plan is not None:
+        mixed, c.precisions = casting.apply(c.functional, c.plan, c.tracer)
+        c.graph, c.state = mixed.graph, mixed.state
+
+
+def split_off_epilogue(c: Compilation) -> None:
+    c.epilogue = epilogue.split_off(c.graph, c.functional.updated, c.tracer)
+
+
+def drop_unused_random_ops(c: Compilation) -> None:
+    folding.drop_unused_random_ops(c.graph)
+
+
+def decompose(c: Compilation) -> None:
+    logger.info("lowering %d nodes", len(c.graph.nodes))
+    c.graph = Decomposer(c.tracer, c.settings).run(c.graph)
+
+
+def fold_batch_norms(c: Compilation) -> None:
+    batch_norm.fold_into_convolutions(c.graph, c.tracer.fake_mode, c.settings)
+
+
+def fold_constants(c: Compilation) -> None:
+    folding.fold_constants(c.graph)
+
+
+def copy_aliased_outputs(c: Compilation) -> None:
+    epilogue.unshare_outputs(c.graph)
+
+
+def hoist_sizes(c: Compilation) -> None:
+    sizes.hoist(c.graph)
+
+
+def partition(c: Compilation) -> None:
+    debug(c.settings, "lowered graph", c.graph)
+    c.partitioned, c.summary = partitioner.partition(c.graph, c.settings)
+    debug(c.settings, "partitions", c.summary)
+
+
+def build_engines(c: Compilation) -> None:
+    if c.settings.dryrun:
+        print(f"Dry run: nothing was built, and the module runs in PyTorch.\n{c.summary}")
+        return
+    body, planned, ranges = c.partitioned, c.summary, c.program.signature.ranges
+    entry = cache.Entry(body, planned, ranges, c.settings)
     found = entry.read()
-    kernels, stored = found or (draft.kernels, {})
-    built = assembly.build_segments(body, summary, ranges, settings, kernels, stored)
-    if found is None and built.segments == summary.segments:
+    runtime_cache, stored = found or (c.runtime_cache, {})
+    c.summary = assembly.build_segments(body, planned, ranges, c.settings, runtime_cache, stored)
+    if found is None and c.summary.segments == planned.segments:
         entry.write(body)
     for child in body.children():
-        if isinstance(child, Segment) and draft.program.call is None:
-            child.source = None  # a graph of `torch.compile` is never saved
-    return built
+        if isinstance(child, Segment) and c.program.call is None:
+            child.source = None  # only `save` reads it, and a `torch.compile` graph is never saved
 
 
-def finish(draft: Draft) -> CompiledModule:
-    return assemble(draft, *lower(draft))
+def make_module(c: Compilation) -> None:
+    assembly.prepare_for_pytorch(c.partitioned)
+    program = c.program
+    convention = CallingConvention(
+        signature=program.signature,
+        call=program.call,
+        out_spec=program.out_spec,
+        epilogue=c.epilogue,
+        state=c.state,
+        mutated=[index for index in c.functional.updated if index < len(program.signature.specs)],
+        is_capturable=is_capturable(c.graph, program.device),
+        weight_shapes=c.weight_shapes,
+    )
+    c.module = CompiledModule(convention, c.partitioned, c.summary, c.precisions, c.settings)
+
+
+PASSES: tuple[Pass, ...] = (
+    check_program,
+    record_origins,
+    expand_autocast_regions,
+    functionalize,
+    plan_precisions,  # an error budget forks after this, to try other plans
+    insert_casts,
+    split_off_epilogue,
+    drop_unused_random_ops,
+    decompose,
+    fold_batch_norms,
+    fold_constants,
+    copy_aliased_outputs,
+    hoist_sizes,  # measured placement forks after this, to try other partitions
+    partition,
+    build_engines,
+    make_module,
+)
 
 
 @contextlib.contextmanager
 def plain_torch(device: torch.device) -> Iterator[None]:
-    """Shut out the caller's modes, and leave its random numbers as they are."""
+    """Switch off the caller's grad, inference and autocast modes, and restore its random state."""
     with (
         torch.inference_mode(False),
         torch.no_grad(),

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import refcompiler
-from refcompiler.runtime.workshop import SIMULATOR_WARNING
+from refcompiler.runtime.build_pool import SIMULATOR_WARNING
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import refcompiler
-from refcompiler.backend import graphs_run_by
+from refcompiler.torch_compile.backend import graphs_run_by
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

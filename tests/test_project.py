@@ -17,7 +17,7 @@ def test_stages_import_only_stages_before_them():
 
 def test_the_suites_import_only_the_harness():
     imported = set()
-    for path in [*ROOT.glob("conformance/*.py"), *ROOT.glob("bench/test_*.py")]:
+    for path in [*ROOT.glob("conformance/**/*.py"), *ROOT.glob("bench/test_*.py")]:
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import):
                 imported.update(alias.name for alias in node.names)
@@ -32,7 +32,7 @@ def test_another_backend_is_validated_without_tensorrt(tmp_path):
     (tmp_path / "tensorrt_rtx.py").write_text("raise ImportError('not installed')")
 
     def run(backend):
-        case = ROOT / "conformance" / "test_operators.py::operators/add/float32"
+        case = ROOT / "conformance/ops" / "test_operators.py::operators/add/float32"
         command = [
             sys.executable,
             "-m",

@@ -8,23 +8,26 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from refcompiler import graphs, registry
 from refcompiler.autocast.planning import Choice, Plan, floats_in
-from refcompiler.autocast.report import PrecisionReport, Row
-from refcompiler.graphs import aten
+from refcompiler.ir import graphs
+from refcompiler.ir.functional import FunctionalGraph
+from refcompiler.ir.ops import aten
+from refcompiler.ir.precision_report import PrecisionReport, Row
 from refcompiler.lowering import subgraphs
-from refcompiler.lowering.mutation import Pure
 from refcompiler.lowering.subgraphs import SubgraphTracer
+from refcompiler.support import registry
 
 _CASTS = {aten._to_copy.default, aten.to.dtype}
 
 
-def apply(pure: Pure, plan: Plan, tracer: SubgraphTracer) -> tuple[Pure, PrecisionReport]:
+def apply(
+    functional: FunctionalGraph, plan: Plan, tracer: SubgraphTracer
+) -> tuple[FunctionalGraph, PrecisionReport]:
     """A copy of the graph with the casts in it, and what each node ended up in."""
     caster = _Caster(tracer)
     choices = _sparing_views(plan, tracer)
     rows: dict[str, Row] = {}
-    for node in pure.graph.nodes:
+    for node in functional.graph.nodes:
         if node.op == "output":
             break
         copy = caster.add(node, choices.get(node))
@@ -36,7 +39,7 @@ def apply(pure: Pure, plan: Plan, tracer: SubgraphTracer) -> tuple[Pure, Precisi
             rows[name] = Row(
                 name, graphs.op_name(node), graphs.place(node), dtype, choice.reason, work
             )
-    results, updates = graphs.outputs(pure.graph)
+    results, updates = graphs.outputs(functional.graph)
     restored = caster.restored
     caster.graph.output(
         (
@@ -45,8 +48,8 @@ def apply(pure: Pure, plan: Plan, tracer: SubgraphTracer) -> tuple[Pure, Precisi
         )
     )
     graphs.remove_dead_code(caster.graph)
-    state = [tensor.clone() for tensor in pure.state]
-    return dataclasses.replace(pure, graph=caster.graph, state=state), PrecisionReport(
+    state = [tensor.clone() for tensor in functional.state]
+    return dataclasses.replace(functional, graph=caster.graph, state=state), PrecisionReport(
         plan.low, [*rows.values()], plan.notes
     )
 

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
-from refcompiler import graphs, symbols
+from refcompiler.ir import graphs, symbols
+from refcompiler.torch_compat import OpOverload
 
 Arguments = dict[str, Any]  # by schema name, with each tensor as its largest shape
 Depth = Callable[[Arguments, torch.Size], int]
@@ -65,7 +65,7 @@ def _table(depths: dict[str, Depth]) -> dict[str, Depth]:
     return {name: depth for names, depth in depths.items() for name in names.split()}
 
 
-_PRODUCTS = _table(
+_MATMULS = _table(
     {
         "matmul mm bmm mv dot inner": _last_of("self"),
         "linear": _last_of("input"),
@@ -106,7 +106,7 @@ def measure(node: Node, ranges: symbols.Ranges) -> tuple[int, int]:
     """A node's depth of reduction and its multiply-adds, with dynamic sizes at their largest."""
     assert isinstance(node.target, OpOverload)
     name = node.target.overloadpacket.__name__
-    depth_of = _PRODUCTS.get(name) or _OTHERS.get(name)
+    depth_of = _MATMULS.get(name) or _OTHERS.get(name)
     values = graphs.value([graphs.arguments(node), node])
     if depth_of is None or symbols.depends_on_data(values):
         return 1, 0
@@ -121,4 +121,4 @@ def measure(node: Node, ranges: symbols.Ranges) -> tuple[int, int]:
     if name == "scaled_dot_product_attention":
         per_key = given["query"][-1] + given["value"][-1]
         return depth, math.prod(result[:-1]) * given["key"][-2] * per_key
-    return depth, depth * result.numel() if name in _PRODUCTS else 0
+    return depth, depth * result.numel() if name in _MATMULS else 0

@@ -5,21 +5,23 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Graph, Node
-from torch.utils import _pytree as pytree
 
-from refcompiler import graphs, registry, symbols
-from refcompiler.autocast import calibration, depth
+from refcompiler.autocast import depth
 from refcompiler.autocast.rules import DepthRule, NameRule, NodeFacts, OpRule, RangeRule, Rule
+from refcompiler.calibration import magnitudes
+from refcompiler.calibration.batches import Data
 from refcompiler.errors import OptionError, first_line, warn
-from refcompiler.export.program import Program
-from refcompiler.graphs import aten
+from refcompiler.ir import graphs, ops, symbols
+from refcompiler.ir.functional import FunctionalGraph
+from refcompiler.ir.ops import aten
+from refcompiler.ir.program import Program
 from refcompiler.lowering import folding, subgraphs
-from refcompiler.lowering.decomposition import Decomposer
-from refcompiler.lowering.mutation import Pure
+from refcompiler.lowering.decomposer import Decomposer
 from refcompiler.lowering.subgraphs import SubgraphTracer
-from refcompiler.settings import Settings
+from refcompiler.options.settings import Settings
+from refcompiler.support import registry
+from refcompiler.torch_compat import OpOverload, pytree, schema
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,17 +54,17 @@ class Plan:
 
 
 def make_plan(
-    pure: Pure,
+    functional: FunctionalGraph,
     program: Program,
     settings: Settings,
     tracer: SubgraphTracer,
-    data: calibration.Data | None,
+    data: Data | None,
 ) -> Plan:
-    graph, low = pure.graph, settings.autocast_low_precision_type
+    graph, low = functional.graph, settings.autocast_low_precision_type
     if program.is_whole_model:
         _warn_of_idle_exclusions(graph, settings)
     folding.fold_constants(graph)  # so that constants are computed exactly, and cast once
-    peaks, batches = calibration.peaks(pure, data)
+    peaks, batches = magnitudes.peaks(functional, data)
     keeps_outputs = settings.keeps_output_dtypes or not program.returns_to_caller
     fixed = _fixed_views(graph, tracer, keeps_outputs)
     decomposer, rules = Decomposer(tracer, settings), _rules(settings)
@@ -155,7 +157,7 @@ def _why_untouchable(node: Node) -> str | None:
         return "not an ATen op"
     if graphs.has_effect(node):
         return "draws random numbers or has a side effect"
-    if op is aten.view.dtype or "strided" in op.name():
+    if op is aten.view.dtype or op in ops.AS_STRIDED:
         return "reads raw memory"
     if symbols.depends_on_data(graphs.value(node)):
         return "its size or value depends on tensor data"
@@ -171,7 +173,7 @@ def _fixed_views(graph: Graph, tracer: SubgraphTracer, keeps_outputs: bool) -> d
     ends = {
         node: "as_strided reads the memory behind it"
         for node in graph.nodes
-        if "strided" in graphs.op_name(node)
+        if node.target in ops.AS_STRIDED
     }
     if keeps_outputs:
         ends |= dict.fromkeys(graph.output_node().all_input_nodes, "an output is a view of it")
@@ -194,7 +196,7 @@ def _why_not_in(low: torch.dtype, node: Node, decomposer: Decomposer) -> str | N
 
 def _takes_scalars(node: Node) -> bool:
     """Whether an int among the arguments is a value, not a size or an index."""
-    parameters = node.target._schema.arguments  # type: ignore[union-attr]
+    parameters = schema(node.target).arguments
     given = graphs.arguments(node)
     return any(type(given[p.name]) is int and "int" not in str(p.type) for p in parameters)
 

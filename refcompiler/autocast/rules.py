@@ -8,9 +8,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from torch._ops import OpOverload
-
-from refcompiler.settings import Settings
+from refcompiler.options.settings import Settings
+from refcompiler.torch_compat import OpOverload
 
 
 @dataclasses.dataclass(frozen=True)

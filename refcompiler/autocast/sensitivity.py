@@ -12,23 +12,26 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.utils import _pytree as pytree
 
-from refcompiler import graphs, registry
-from refcompiler.autocast.calibration import Data
 from refcompiler.autocast.planning import Plan
-from refcompiler.autocast.recorder import Recorder
+from refcompiler.calibration.batches import Data
+from refcompiler.calibration.recorder import Recorder
+from refcompiler.ir import graphs, ops
+from refcompiler.ir.functional import FunctionalGraph
 from refcompiler.lowering import subgraphs
-from refcompiler.lowering.mutation import Pure
+from refcompiler.support import registry
+from refcompiler.torch_compat import pytree
 
 _BATCHES = 4
 
 
-def shares(pure: Pure, plan: Plan, data: Data, half_accumulation: bool) -> dict[Node, float]:
+def shares(
+    functional: FunctionalGraph, plan: Plan, data: Data, half_accumulation: bool
+) -> dict[Node, float]:
     """Each lowered node's squared relative error at the outputs; infinite if it overflows."""
     found = dict.fromkeys(plan.lowered, 0.0)
     for inputs in itertools.islice(data(), _BATCHES):
-        for node, share in _one_batch(pure, plan, inputs, half_accumulation).items():
+        for node, share in _one_batch(functional, plan, inputs, half_accumulation).items():
             found[node] = max(found[node], share)
     return found
 
@@ -47,18 +50,18 @@ class _Differentiable(Recorder):
 
 
 def _one_batch(
-    pure: Pure, plan: Plan, inputs: Sequence[Any], half_accumulation: bool
+    functional: FunctionalGraph, plan: Plan, inputs: Sequence[Any], half_accumulation: bool
 ) -> dict[Node, float]:
-    recorder = _Differentiable(pure.graph, lambda *_: None)
+    recorder = _Differentiable(functional.graph, lambda *_: None)
     recorder.garbage_collect_values = False
     with torch.enable_grad():
-        outputs = _floats(recorder.run(*inputs, *pure.state)[0])
+        outputs = _floats(recorder.run(*inputs, *functional.state)[0])
         values = {node: _floats(recorder.env[node]) for node in plan.lowered}
         gradients = _gradients(outputs, [x for tensors in values.values() for x in tensors])
     found: dict[Node, float] = collections.defaultdict(float)
     for node, exact in values.items():
         operands = [_rounded(recorder.env[source], plan.low) for source in node.all_input_nodes]
-        op = graphs.aten.reshape.default if node.target in graphs.NEEDS_TRACED_STRIDES else None
+        op = ops.aten.reshape.default if node.target in ops.NEEDS_TRACED_STRIDES else None
         coarse = _floats(_rounded(subgraphs.call(node, op)(*operands), plan.low))
         choice = plan.choices[node]
         for x, y in zip(exact, coarse, strict=True):

@@ -9,7 +9,7 @@ from typing import Any
 import refcompiler
 from refcompiler.cli import doctor, models, reports, suites
 from refcompiler.errors import RefCompilerError
-from refcompiler.testing.isolation import WorkerError
+from refcompiler.testing.runner.isolation import WorkerError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 from torch.fx import Node
 
-from refcompiler import graphs
+from refcompiler.ir import graphs
 from refcompiler.partitioning import partitioner
 from refcompiler.runtime.module import CompiledModule
 
@@ -64,7 +64,7 @@ def draw(module: CompiledModule) -> bytes:
 
 
 def _boxes(module: CompiledModule) -> list[_Box]:
-    names = ", ".join(slot.name for slot in module.frame.signature.slots)
+    names = ", ".join(spec.name for spec in module.convention.signature.specs)
     boxes = [_Box(_ENDS, _fitted([f"inputs: {names}"]), [])]
     makers: dict[Node, list[_Box]] = {}
     reasons = collections.defaultdict(dict)  # type: ignore[var-annotated]

@@ -15,7 +15,7 @@ from torch import nn
 import refcompiler
 from refcompiler.conversion import library
 from refcompiler.errors import RefCompilerError, first_line
-from refcompiler.runtime.workshop import SIMULATOR_WARNING
+from refcompiler.runtime.build_pool import SIMULATOR_WARNING
 
 _TORCH = SpecifierSet(">=2.11,<2.15", prereleases=True)
 

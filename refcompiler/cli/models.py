@@ -16,9 +16,9 @@ import refcompiler
 from refcompiler.cli import diagram
 from refcompiler.errors import OptionError, first_line
 from refcompiler.files import refuse_special, replace_file
-from refcompiler.settings import Settings
+from refcompiler.options.settings import Settings
 from refcompiler.storage import container
-from refcompiler.testing.backend_options import parse_options
+from refcompiler.testing.adapters.backend_options import parse_options
 
 _PT2 = "a .pt2 from torch.export.save, which can run code as it loads"
 

@@ -8,10 +8,11 @@ from typing import Any
 
 from refcompiler.errors import OptionError
 from refcompiler.files import refuse_special
-from refcompiler.testing import merging, report, scoreboard, summary
+from refcompiler.testing import scoreboard
+from refcompiler.testing.benchmark import runs
+from refcompiler.testing.results import merging, report, summary
+from refcompiler.testing.runner.target import Target
 from refcompiler.testing.shrinking import commands, scripts
-from refcompiler.testing.target import Target
-from refcompiler.testing.timing import runs
 
 
 def declare(command: Callable[..., Any]) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from refcompiler.testing import catalog
+from refcompiler.testing.runner import catalog
 
 SUITES = {
     "conformance": "Run the conformance suite. It has pytest's options and exit codes.",

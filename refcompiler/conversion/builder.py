@@ -5,12 +5,12 @@ import tempfile
 import threading
 from typing import Any
 
-from refcompiler.conversion import inspection
 from refcompiler.conversion.library import Library
 from refcompiler.conversion.network import Network
 from refcompiler.conversion.translate import Translation
+from refcompiler.conversion.workarounds import hazards, inspection
 from refcompiler.errors import TensorRTError, warn
-from refcompiler.settings import Settings
+from refcompiler.options.settings import Settings
 
 # With more bytes of weights than this, the engine is written to a file, which saves one copy.
 _MAX_IN_MEMORY = 1 << 28
@@ -19,6 +19,8 @@ _MAX_IN_MEMORY = 1 << 28
 def build(translation: Translation, stop: threading.Event | None = None) -> Any:
     """The engine's bytes. Setting `stop` makes the build fail at TensorRT's next step."""
     net, library = translation.net, translation.net.library
+    if hazard := hazards.find(net.producers, library.workarounds):
+        raise TensorRTError(f"{hazard[0]}: {hazard[1]} is not safe in {library.name}")
     library.take_errors()
     config = library.checked(net.builder.create_builder_config(), "create a configuration")
     _configure(config, library, net.settings)
@@ -34,8 +36,8 @@ def build(translation: Translation, stop: threading.Event | None = None) -> Any:
     else:
         plan = net.builder.build_serialized_network(net.definition, config)
         library.checked(plan, "build the network")
-    if library.is_rtx and (fault := inspection.faulty_fusion(plan)):
-        raise TensorRTError(f"{library.name} fused a product in a way that {fault}")
+    if fault := inspection.faulty_fusion(plan, library.workarounds):
+        raise TensorRTError(f"{library.name} fused a matmul in a way that {fault}")
     return plan
 
 

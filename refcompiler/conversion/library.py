@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from refcompiler.conversion.workarounds import table
 from refcompiler.errors import OutOfMemoryError, RefCompilerError, TensorRTError, first_line
 
 logger = logging.getLogger(__name__)
@@ -34,6 +35,7 @@ class Library:
         self.trt: Any = importlib.import_module(package)
         self.is_rtx = package == "tensorrt_rtx"
         self.name = f"{'TensorRT-RTX' if self.is_rtx else 'TensorRT'} {self.trt.__version__}"
+        self.workarounds = table.needed_by(package, self.trt.__version__)
         self.dtypes = {ours: getattr(self.trt.DataType, name) for ours, name in _DTYPES.items()}
         self.torch_dtypes = {theirs: ours for ours, theirs in self.dtypes.items()}
         self._errors: collections.deque[tuple[int, str]] = collections.deque(maxlen=64)

@@ -9,14 +9,9 @@ import torch
 
 from refcompiler.conversion.library import Library
 from refcompiler.conversion.value import Operand, Size, Value, axes
-from refcompiler.registry import INTEGERS
-from refcompiler.settings import Settings
-
-# Over so few elements, the softmax and normalization layers have the fault that `_spread` avoids.
-SHORT_REDUCTION = 7
-# With a longer one, TensorRT-RTX's convolution kernels read the wrong pixels.
-MAX_STRIDE = 8
-PRODUCTS = {"matrix_multiply", "convolution_nd", "deconvolution_nd"}
+from refcompiler.conversion.workarounds.producers import Producers
+from refcompiler.conversion.workarounds.table import SHORT_REDUCTION, WORKAROUNDS
+from refcompiler.options.settings import Settings
 
 
 class Network:
@@ -30,7 +25,7 @@ class Network:
         self.definition = library.checked(created, "create a network")
         # By layer name. TensorRT borrows their memory, and cannot give bfloat16 weights back.
         self.layer_weights: dict[str, list[torch.Tensor]] = {}
-        self.kinds: set[str] = set()  # of the layers so far
+        self.producers = Producers(self.trt)
         self.memo: dict[Any, Any] = {}  # for work that several nodes share
         self.dtype = torch.float32
         self.examples: list[Any] = []  # the arguments as eager PyTorch has them
@@ -51,14 +46,26 @@ class Network:
             dtype = self.library.dtypes[item.dtype]
             return self.trt.Weights(dtype, stored[-1].data_ptr(), item.numel())
 
-        self.kinds.add("transpose" if "first_transpose" in attributes else kind)
         layer = getattr(self.definition, f"add_{kind}")(*map(unwrap, arguments))
         self.library.checked(layer, f"add a {kind} layer")
         if stored:
             self.layer_weights[layer.name] = stored
         for name, setting in attributes.items():
             setattr(layer, name, setting)
+        self.producers.record(layer)
         return layer
+
+    def set_input(self, layer: Any, index: int, value: Value) -> None:
+        """Replace one of a layer's fixed settings, such as its shape, with a computed value."""
+        layer.set_input(index, value.tensor)
+        self.producers.record(layer)
+
+    def needs(self, workaround: str, *values: Value) -> bool:
+        """Whether the library needs a workaround; given values, whether it does for any of them."""
+        applies_to = WORKAROUNDS[workaround].applies_to
+        if workaround not in self.library.workarounds:
+            return False
+        return not values or any(applies_to(value.producer) for value in values)
 
     def layer(self, kind: str, *arguments: Any, **attributes: Any) -> Value:
         """Like `add`, returning the layer's output."""
@@ -106,41 +113,31 @@ class Network:
     def elementwise(self, op: str, left: Operand, right: Operand) -> Value:
         operation = getattr(self.trt.ElementWiseOperation, op)
         operands = self._aligned(left, right)
-        if op == "PROD":  # TensorRT-RTX would drop the bias in `relu(x @ w + b) * y`
-            operands = [x.apart() if "activation" in x.epilogue and x.rank else x for x in operands]
-        return self.layer("elementwise", *_spread(operands), operation)
+        if op == "PROD":
+            operands = [
+                x.fusion_barrier() if x.rank and self.needs("lost-bias", x) else x for x in operands
+            ]
+        return self.layer("elementwise", *self._broadcast(operands), operation)
 
     def unary(self, op: str, x: Value) -> Value:
         return self.layer("unary", x, getattr(self.trt.UnaryOperation, op))
 
     def activation(self, kind: str, x: Value, **attributes: float) -> Value:
-        result = self.layer("activation", x, getattr(self.trt.ActivationType, kind), **attributes)
-        if "matrix_multiply" in self.kinds and kind not in ("SIGMOID", "TANH"):
-            result.epilogue = frozenset({"activation"})
-        return result
+        return self.layer("activation", x, getattr(self.trt.ActivationType, kind), **attributes)
 
     def cast(self, x: Value, dtype: torch.dtype) -> Value:
-        """Always a layer. Of two casts in a row, TensorRT-RTX may drop either.
-
-        It drops the second after a product. It drops the first if it takes that for exact, as it
-        does any cast from an integer to a float, or between the short floats.
-        """
-        source = x.apart() if "rounding" in x.epilogue and x.rank else x
-        if "inexact" in source.epilogue:
-            source = x.with_rank(max(x.rank, 1)).apart().reshape(x.shape)
+        """Add a cast layer, even for a constant. Converters usually want `Value.to`."""
+        source = x.fusion_barrier() if x.rank and self.needs("lost-second-cast", x) else x
+        if self.needs("lost-first-cast", source):
+            source = x.with_rank(max(x.rank, 1)).fusion_barrier().reshape(x.shape)
         result = self.layer("cast", source, self.library.dtypes[dtype])
-        result.sizes, result.epilogue = lambda: x.shape, source.epilogue
-        rounds = x.dtype.is_floating_point and dtype not in (torch.float32, torch.bool)
-        if rounds and self.kinds & PRODUCTS:
-            result.epilogue |= {"rounding"}
-        if dtype.is_floating_point and (x.dtype in INTEGERS or x.dtype.itemsize == dtype.itemsize):
-            result.epilogue |= {"inexact"}
+        result.sizes = lambda: x.shape
         return result
 
     def where(self, condition: Value, then: Operand, otherwise: Operand) -> Value:
         values = [condition, *self._aligned(then, otherwise)]
         rank = max(value.rank for value in values)
-        return self.layer("select", *_spread([value.with_rank(rank) for value in values]))
+        return self.layer("select", *self._broadcast([value.with_rank(rank) for value in values]))
 
     def reduce(self, op: str, x: Value, dims: Iterable[int], keepdim: bool) -> Value:
         if x.rank == 0:
@@ -155,14 +152,12 @@ class Network:
         return self.reduce("MAX", mask.to(torch.bool).to(torch.int32), dims, keepdim) > 0
 
     def softmax(self, x: Value, dim: int) -> Value:
-        if x.rank == 0 or 0 <= x.dims[dim] <= SHORT_REDUCTION:
+        if x.rank == 0 or (0 <= x.dims[dim] <= SHORT_REDUCTION and self.needs("short-reduction")):
             powers = self.unary("EXP", x.widened() - self.reduce("MAX", x.widened(), [dim], True))
             return (powers / self.reduce("SUM", powers, [dim], True)).to(x.dtype)
         if x.rank < 2:  # the layer needs two dimensions
             return self.softmax(x.with_rank(2), -1).reshape(x.shape)
-        result = self.layer("softmax", x, axes=axes(x, [dim]))
-        self.memo["normalized", result] = True  # so it is no slice of anything
-        return result
+        return self.layer("softmax", x, axes=axes(x, [dim]))
 
     def iota(self, length: Size) -> Value:
         """0, 1, ... as int64."""
@@ -170,9 +165,9 @@ class Network:
             return Value(self, torch.arange(length))
         linspace, int32 = self.trt.FillOperation.LINSPACE, self.library.dtypes[torch.int32]
         layer = self.add("fill", (1,), linspace, int32)
-        layer.set_input(0, self.vector([length]).tensor)
-        layer.set_input(1, self.constant(0, torch.int32).tensor)
-        layer.set_input(2, self.constant(1, torch.int32).reshape([1]).tensor)
+        self.set_input(layer, 0, self.vector([length]))
+        self.set_input(layer, 1, self.constant(0, torch.int32))
+        self.set_input(layer, 2, self.constant(1, torch.int32).reshape([1]))
         return self.output_of(layer, [length]).to(torch.int64)
 
     def maximum(self, left: Size, right: Size) -> Size:
@@ -188,18 +183,13 @@ class Network:
         # Casting in the network, not before it, lets TensorRT keep float16 weights and kernels.
         return [self.cast(x, torch.float32) for x in operands]
 
+    def _broadcast(self, operands: list[Value]) -> list[Value]:
+        """Expand operands of one rank to one shape, if the library cannot be trusted to."""
 
-def _spread(operands: list[Value]) -> list[Value]:
-    """Broadcast explicitly, except constant numbers. It costs no kernel, and avoids two faults.
+        def expanded(x: Value) -> Value:
+            wider = {d: y for y in operands for d in range(x.rank) if x.dims[d] == 1 != y.dims[d]}
+            if not wider or (x.constant is not None and x.dtype != torch.bool):
+                return x
+            return x.expand([wider.get(dim, x).shape[dim] for dim in range(x.rank)])
 
-    Ahead of a reduction, TensorRT-RTX takes an implicitly broadcast `x[..., :1]` for `x` itself,
-    and it turns short reductions into such slices. It also fails to build `mask & False`.
-    """
-
-    def explicit(x: Value) -> Value:
-        wider = {d: y for y in operands for d in range(x.rank) if x.dims[d] == 1 != y.dims[d]}
-        if not wider or (x.constant is not None and x.dtype != torch.bool):
-            return x
-        return x.expand([wider.get(dim, x).shape[dim] for dim in range(x.rank)])
-
-    return [explicit(x) for x in operands]
+        return list(map(expanded, operands)) if self.needs("implicit-broadcast") else operands

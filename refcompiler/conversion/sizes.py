@@ -7,9 +7,9 @@ from typing import Any
 import sympy
 import torch
 
-from refcompiler import symbols
 from refcompiler.conversion.network import Network
 from refcompiler.conversion.value import Operand, Value
+from refcompiler.ir import symbols
 
 
 class Sizes:

@@ -9,14 +9,15 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from refcompiler import graphs, registry, symbols
 from refcompiler.conversion.library import Library
 from refcompiler.conversion.network import Network
 from refcompiler.conversion.sizes import Sizes
 from refcompiler.conversion.value import Value
 from refcompiler.errors import TensorRTError, first_line
-from refcompiler.settings import Settings
-from refcompiler.support import network_dtype
+from refcompiler.ir import graphs, symbols
+from refcompiler.options.settings import Settings
+from refcompiler.support import registry
+from refcompiler.support.registry import network_dtype
 
 
 @dataclasses.dataclass(frozen=True)

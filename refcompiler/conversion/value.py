@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 
-from refcompiler.registry import SHORT_INTEGERS
-from refcompiler.support import network_dtype
+from refcompiler.conversion.workarounds.producers import CONSTANT, Producer
+from refcompiler.support.registry import SHORT_INTEGERS, network_dtype
 
 if TYPE_CHECKING:
     from refcompiler.conversion.network import Network
@@ -41,9 +41,6 @@ class Value:
             source = source.int()
         self.constant: torch.Tensor | None = source if isinstance(source, torch.Tensor) else None
         self._tensor = None if self.constant is not None else source
-        # What TensorRT may merge wrongly: an "activation" or a "rounding" into the product before
-        # it, or an "inexact" cast into the next.
-        self.epilogue: frozenset[str] = frozenset()
         self._casts: dict[torch.dtype, Value] = {}
         self.sizes: Callable[[], list[Size]] | None = None  # a better source than a shape layer
         try:
@@ -61,6 +58,11 @@ class Value:
             stored = self.constant.to(network_dtype(self.dtype))
             self._tensor = self.net.add("constant", self.dims, stored).get_output(0)
         return self._tensor
+
+    @property
+    def producer(self) -> Producer:
+        """The layer that makes it."""
+        return CONSTANT if self.constant is not None else self.net.producers.of(self._tensor)
 
     @functools.cached_property
     def shape(self) -> list[Size]:
@@ -107,10 +109,8 @@ class Value:
         if static:
             layer.reshape_dims = tuple(shape)
         else:
-            layer.set_input(1, self.net.vector(shape).tensor)
-        result = self.net.output_of(layer, shape)
-        result.epilogue = self.epilogue
-        return result
+            self.net.set_input(layer, 1, self.net.vector(shape))
+        return self.net.output_of(layer, shape)
 
     def permute(self, order: Iterable[int]) -> Value:
         order = [dim % self.rank for dim in order]
@@ -119,7 +119,7 @@ class Value:
         if self.constant is not None:
             return Value(self.net, self.constant.permute(order))
         result = self.net.layer("shuffle", self, first_transpose=tuple(order))
-        result.sizes, result.epilogue = lambda: [self.shape[dim] for dim in order], self.epilogue
+        result.sizes = lambda: [self.shape[dim] for dim in order]
         return result
 
     def with_rank(self, rank: int) -> Value:
@@ -128,10 +128,9 @@ class Value:
 
     def slice(self, start: Sequence[Size], shape: Sequence[Size], stride: Sequence[Size]) -> Value:
         """Element `i` is `self[start + i * stride]`."""
-        # A reversal of one element would be moved above the reduction that made it.
-        stride = [1 if _same(size, 1) else step for size, step in zip(shape, stride, strict=True)]
-        # So would a slice with a step, and there it reads and writes out of bounds.
-        if self.net.kinds & {"reduce", "matrix_multiply"}:
+        if self.net.needs("reversal-of-one-element"):
+            stride = [1 if _same(n, 1) else step for n, step in zip(shape, stride, strict=True)]
+        if self.net.needs("strided-slice", self):
             for dim, step in enumerate(stride):
                 if not (isinstance(step, int) and abs(step) < 2):
                     picked = self.take(self.net.iota(shape[dim]) * step + start[dim], dim)
@@ -143,13 +142,13 @@ class Value:
         layer = self.net.add("slice", self, *known)
         for index, part in enumerate(parts, start=1):
             if not all(isinstance(size, int) for size in part):
-                layer.set_input(index, self.net.vector(part).tensor)
+                self.net.set_input(layer, index, self.net.vector(part))
         return self.net.output_of(layer, shape)
 
     def pad(self, start: Sequence[Size], shape: Sequence[Size], fill: Operand) -> Value:
         """Element `i` is `self[start + i]`, or `fill` where that is out of bounds.
 
-        The slice layer can fill too, but TensorRT-RTX gets that wrong between convolutions.
+        This form works in every library. The slice layer's own has the fault "filling-slice".
         """
         x = self
         for dim, (first, size, own) in enumerate(zip(start, shape, self.shape, strict=True)):
@@ -176,7 +175,7 @@ class Value:
             )
         return self.net.layer("gather", self, indices, dim % self.rank)
 
-    def apart(self) -> Value:
+    def fusion_barrier(self) -> Value:
         """The same values, behind a gather that TensorRT does not look through when it fuses."""
         dim = min(range(self.rank), key=lambda dim: (self.dims[dim] < 0, self.dims[dim]))
         return self.take(self.net.iota(self.shape[dim]), dim)

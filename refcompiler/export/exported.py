@@ -6,18 +6,17 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._subclasses import FakeTensor
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule
-from torch.utils import _pytree as pytree
 
-from refcompiler import graphs, symbols
 from refcompiler.errors import InputError, OptionError, out_of_memory, warn
 from refcompiler.export import ranges, tracing, unlifting
-from refcompiler.export.program import Program, fake_mode_of, flatten, move
-from refcompiler.export.signature import CallStructure, Signature, Slot
-from refcompiler.inputs import Input
-from refcompiler.symbols import Range
+from refcompiler.ir import graphs, symbols
+from refcompiler.ir.program import Program, fake_mode_of, flatten, move
+from refcompiler.ir.signature import CallStructure, InputSpec, Signature
+from refcompiler.ir.symbols import Range
+from refcompiler.options.inputs import Input
+from refcompiler.torch_compat import FakeTensor, pytree
 
 
 def capture(model: Any, examples: tracing.Examples | None, device: torch.device | None) -> Program:
@@ -90,12 +89,12 @@ def _signature(
     constraints: Mapping[Any, Any], graph: Graph, names: list[str], given: Sequence[Any] | None
 ) -> Signature:
     traced = graphs.value(graphs.placeholders(graph))
-    specs = given or [None] * len(traced)
-    slots = [
-        Slot.like(spec.name if isinstance(spec, Input) and spec.name else name, example)
-        for name, spec, example in zip(names, specs, traced, strict=True)
+    examples = given or [None] * len(traced)
+    specs = [
+        InputSpec.like(example.name if isinstance(example, Input) and example.name else name, fake)
+        for name, example, fake in zip(names, examples, traced, strict=True)
     ]
-    hints, asked = ranges.hints_of(traced), ranges.requested(slots, specs)
+    hints, asked = ranges.hints_of(traced), ranges.requested(specs, examples)
     bounds = {}
     for symbol, hint in hints.items():
         allowed = constraints[symbol]
@@ -105,9 +104,9 @@ def _signature(
             wanted = Range(1, hint, int(allowed.upper) if bounded else ranges.headroom(hint))
             if not bounded:
                 place = next(
-                    slot.place(dim)
-                    for slot in slots
-                    for dim, size in enumerate(slot.sizes)
+                    spec.place(dim)
+                    for spec in specs
+                    for dim, size in enumerate(spec.sizes)
                     if size.has(symbol)
                 )
                 warn(
@@ -119,16 +118,16 @@ def _signature(
             wanted, allowed.lower if allowed.lower > 2 else 0, allowed.upper
         )
     guards = ranges.allow_ones(ranges.take_guards(graph, fake_mode_of(graph).shape_env), graph)
-    return Signature(tuple(slots), ranges.buildable(bounds, guards, hints), tuple(guards))
+    return Signature(tuple(specs), ranges.buildable(bounds, guards, hints), tuple(guards))
 
 
 def check_examples(signature: Signature, given: Sequence[Any]) -> None:
     """Hold the examples' dtypes, ranks and fixed sizes against the graph's."""
-    for slot, example in zip(signature.slots, given, strict=True):
+    for spec, example in zip(signature.specs, given, strict=True):
         if isinstance(example, torch.Tensor | Input):
             shape = example.opt_shape if isinstance(example, Input) else example.shape
-            stand_in = torch.empty((), dtype=example.dtype, device=slot.device)
+            stand_in = torch.empty((), dtype=example.dtype, device=spec.device)
             example = stand_in.expand([symbols.hint(size) for size in shape])
-        for dim, (wanted, got) in enumerate(zip(slot.sizes, slot.measure(example), strict=True)):
+        for dim, (wanted, got) in enumerate(zip(spec.sizes, spec.measure(example), strict=True)):
             if wanted.is_Integer and wanted != got:
-                raise InputError(f"{slot.place(dim)} is {got}, but must be {wanted}")
+                raise InputError(f"{spec.place(dim)} is {got}, but must be {wanted}")

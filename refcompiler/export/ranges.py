@@ -7,12 +7,12 @@ import sympy
 from torch.fx import Graph
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from refcompiler import graphs, symbols
 from refcompiler.errors import OptionError
-from refcompiler.export.signature import Slot, holds
-from refcompiler.graphs import aten
-from refcompiler.inputs import Input
-from refcompiler.symbols import Range
+from refcompiler.ir import graphs, symbols
+from refcompiler.ir.ops import aten
+from refcompiler.ir.signature import InputSpec, holds
+from refcompiler.ir.symbols import Range
+from refcompiler.options.inputs import Input
 
 _SEARCH_STEPS = 1024
 
@@ -33,17 +33,17 @@ def headroom(size: int) -> int:
     return max(16, 1 << (2 * size - 1).bit_length())
 
 
-def requested(slots: Sequence[Slot], given: Sequence[Any]) -> dict[sympy.Symbol, Range]:
+def requested(specs: Sequence[InputSpec], given: Sequence[Any]) -> dict[sympy.Symbol, Range]:
     """The range that the caller's `Input`s ask of each symbol. Tied sizes get the overlap."""
     found: dict[sympy.Symbol, Range] = {}
-    for slot, spec in zip(slots, given, strict=True):
-        if not isinstance(spec, Input) or len(spec.opt_shape) != len(slot.sizes):
+    for spec, example in zip(specs, given, strict=True):
+        if not isinstance(example, Input) or len(example.opt_shape) != len(spec.sizes):
             continue
-        asked = zip(spec.min_shape, spec.opt_shape, spec.max_shape, strict=True)
-        for dim, (size, (low, opt, high)) in enumerate(zip(slot.sizes, asked, strict=True)):
+        asked = zip(example.min_shape, example.opt_shape, example.max_shape, strict=True)
+        for dim, (size, (low, opt, high)) in enumerate(zip(spec.sizes, asked, strict=True)):
             if low != high and not size.free_symbols:
                 raise OptionError(
-                    f"{slot.place(dim)} is given the range {low} to {high}, "
+                    f"{spec.place(dim)} is given the range {low} to {high}, "
                     f"but the exported program fixes it at {size}"
                 )
             if low != high and (form := symbols.linear_form(size)):

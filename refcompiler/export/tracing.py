@@ -10,14 +10,15 @@ from typing import Any
 import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
-from torch.utils import _pytree as pytree
-from torch.utils._sympy.value_ranges import ValueRanges
 
-from refcompiler import graphs, limits, symbols
+from refcompiler import torch_compat
 from refcompiler.errors import ExportError, OptionError, first_line
 from refcompiler.export import ranges
-from refcompiler.export.signature import Slot
-from refcompiler.inputs import Input
+from refcompiler.ir import graphs
+from refcompiler.ir.signature import InputSpec
+from refcompiler.options import limits
+from refcompiler.options.inputs import Input
+from refcompiler.torch_compat import ValueRanges, pytree
 
 Examples = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -71,7 +72,7 @@ def export(module: nn.Module, examples: Examples, device: torch.device | None) -
             [_example(leaf, device, largest, shapes) for leaf in leaves], spec
         )
         try:
-            with torch.inference_mode(False), torch.no_grad(), symbols.unguarded_pooling():
+            with torch.inference_mode(False), torch.no_grad(), torch_compat.unguarded_pooling():
                 program = torch.export.export(
                     module, args, kwargs, dynamic_shapes=shapes if ranged else None, strict=False
                 )
@@ -142,8 +143,8 @@ def _restore_lower_bounds(program: ExportedProgram, leaves: list[Any]) -> None:
     user_inputs = graphs.placeholders(program.graph)[
         len(program.graph_signature.input_specs) - len(leaves) :
     ]
-    slots = [Slot.like(node.name, graphs.value(node)) for node in user_inputs]
-    for symbol, asked in ranges.requested(slots, leaves).items():
+    specs = [InputSpec.like(node.name, graphs.value(node)) for node in user_inputs]
+    for symbol, asked in ranges.requested(specs, leaves).items():
         traced = program.range_constraints[symbol]
         bounds = ranges.clamp(asked, traced.lower if traced.lower > 2 else 0, traced.upper)
         program.range_constraints[symbol] = ValueRanges(bounds.min, bounds.max)

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, GraphModule
-from torch.utils import _pytree as pytree
 
-from refcompiler import graphs
+from refcompiler.ir import graphs
+from refcompiler.torch_compat import codegen_of, pytree
 
 _WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 
@@ -42,7 +42,7 @@ def from_program(program: ExportedProgram) -> Unlifted:
 
 
 def from_module(module: Any) -> Unlifted:
-    info = module.graph._codegen.pytree_info
+    info = codegen_of(module.graph).pytree_info
     graph = graphs.from_module(module)
     return Unlifted(graph, info.in_spec, info.out_spec, info.orig_args, module.range_constraints)
 

@@ -1,1 +1,1 @@
-"""`torch.compile` backends for runtimes other than TensorRT. They share nothing with the stages."""
+"""Keeps one entry point working. The code is in `contrib/`."""

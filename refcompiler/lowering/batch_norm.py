@@ -3,12 +3,13 @@
 from typing import Any
 
 import torch
-from torch._subclasses import FakeTensorMode
 from torch.fx import Graph, Node
 
-from refcompiler import graphs, support
-from refcompiler.graphs import aten
-from refcompiler.settings import Settings
+from refcompiler import support
+from refcompiler.ir import graphs
+from refcompiler.ir.ops import aten
+from refcompiler.options.settings import Settings
+from refcompiler.torch_compat import FakeTensorMode
 
 
 def fold_into_convolutions(graph: Graph, fake_mode: FakeTensorMode, settings: Settings) -> None:

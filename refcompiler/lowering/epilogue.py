@@ -8,20 +8,21 @@ from collections import Counter
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
-from torch.utils import _pytree as pytree
 
-from refcompiler import graphs
-from refcompiler.graphs import aten
-from refcompiler.lowering.mutation import Pure
+from refcompiler.ir import graphs
+from refcompiler.ir.ops import aten
 from refcompiler.lowering.subgraphs import SubgraphTracer
+from refcompiler.torch_compat import pytree
 
 
-def split(pure: Pure, tracer: SubgraphTracer) -> tuple[Graph, Graph]:
-    """The body, which is `pure.graph` with new outputs, and the epilogue."""
-    body, tail = pure.graph, Graph()
+def split_off(body: Graph, updated: list[int], tracer: SubgraphTracer) -> Graph:
+    """Return the epilogue of a `FunctionalGraph`, and make its graph return what that reads.
+
+    A call is then `epilogue(*inputs, *state, *body(*inputs, *state))`.
+    """
+    tail = Graph()
     inputs = graphs.placeholders(body)
     copies: dict[Node, Any] = {node: graphs.add_placeholder(tail, node) for node in inputs}
     results: dict[Node, Node] = {}
@@ -47,7 +48,7 @@ def split(pure: Pure, tracer: SubgraphTracer) -> tuple[Graph, Graph]:
         return copies[node]
 
     outputs, versions = graphs.outputs(body)
-    targets = [copies[inputs[index]] for index in pure.updated]
+    targets = [copies[inputs[index]] for index in updated]
     for target, version in zip(targets, versions, strict=True):
         tail.call_function(aten.copy_.default, (target, result(version)))
     copies.update(zip(versions, targets, strict=True))
@@ -57,7 +58,7 @@ def split(pure: Pure, tracer: SubgraphTracer) -> tuple[Graph, Graph]:
     tail.output(map_arg(outputs, lambda n: view(n) if n in aliased else result(n)))
     body.output_node().args = (tuple(results),)
     graphs.remove_dead_code(body)
-    return body, tail
+    return tail
 
 
 def unshare_outputs(body: Graph) -> None:
@@ -67,7 +68,7 @@ def unshare_outputs(body: Graph) -> None:
     results = []
     for node in graphs.outputs(body):
         base = node
-        while isinstance(base, Node) and _may_alias(base):
+        while isinstance(base, Node) and graphs.is_view(base):
             base = base.all_input_nodes[0]
         is_tensor = isinstance(graphs.value(node), torch.Tensor)
         if is_tensor and (base.op != "call_function" or base in taken):
@@ -78,8 +79,3 @@ def unshare_outputs(body: Graph) -> None:
         taken.add(base)
         results.append(node)
     output.args = (tuple(results),)
-
-
-def _may_alias(node: Node) -> bool:
-    source = node.all_input_nodes[0] if graphs.is_getitem(node) else node
-    return isinstance(source.target, OpOverload) and source.target.is_view

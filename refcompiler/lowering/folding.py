@@ -1,26 +1,17 @@
 """Constant folding: runs at compile time every op that depends on no input."""
 
 import torch
-from torch._ops import OpOverload
-from torch._subclasses import FakeTensorMode
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from refcompiler import graphs, symbols
-from refcompiler.graphs import aten
+from refcompiler.ir import graphs, ops, symbols
+from refcompiler.torch_compat import FakeTensorMode, OpOverload
 
 # A result may outgrow its operands up to this many elements. Past it, computing beats storing.
 _MAX_GROWTH = 1 << 20
 
-_MIX_DEVICES = {
-    aten.copy,
-    aten.fill,
-    aten.index,
-    aten.index_put,
-    aten.index_fill,
-    aten.masked_fill,
-    aten.where,
-}
+# Besides pointwise ops, these accept a CPU operand beside GPU ones.
+_MIX_DEVICES = ops.family("copy fill index index_put index_fill masked_fill where")
 
 
 def fold_constants(graph: Graph) -> None:
@@ -32,7 +23,7 @@ def fold_constants(graph: Graph) -> None:
             operands = node.all_input_nodes
             args, kwargs = map_arg((node.args, node.kwargs), graphs.constant_of)
             result = node.target(*args, **kwargs)
-            if "empty" in graphs.op_name(node):
+            if node.target in ops.UNINITIALISED:
                 result.zero_()  # or an engine would store whatever this process left in memory
             for reader in [node] if isinstance(result, torch.Tensor) else list(node.users):
                 tensor = result if reader is node else result[reader.args[1]]
@@ -54,7 +45,7 @@ def move_constants(graph: Graph, fake_mode: FakeTensorMode) -> None:
         op, result = node.target, graphs.value(node)
         if not isinstance(op, OpOverload) or not isinstance(result, torch.Tensor):
             continue
-        if torch.Tag.pointwise not in op.tags and op.overloadpacket not in _MIX_DEVICES:
+        if torch.Tag.pointwise not in op.tags and op not in _MIX_DEVICES:
             continue
         for operand in node.all_input_nodes:
             constant = graphs.constant_of(operand)
@@ -63,6 +54,17 @@ def move_constants(graph: Graph, fake_mode: FakeTensorMode) -> None:
                 example = fake_mode.from_tensor(moved, static_shapes=True)
                 with graph.inserting_before(node):
                     node.replace_input_with(operand, graphs.add_constant(graph, moved, example))
+
+
+def drop_unused_random_ops(graph: Graph) -> None:
+    """Remove random ops if no result of any is read, as with LayerDrop in eval mode.
+
+    If one is read they all stay, so that it draws the same numbers as in eager.
+    """
+    draws = [node for node in graph.nodes if graphs.is_random(node)]
+    if not any(node.users for node in draws):
+        for node in draws:
+            graph.erase_node(node)
 
 
 def _replace_empty_tensors(graph: Graph) -> None:

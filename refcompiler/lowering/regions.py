@@ -3,13 +3,14 @@
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
-from refcompiler import graphs
-from refcompiler.graphs import aten
+from refcompiler import torch_compat
+from refcompiler.ir import graphs
+from refcompiler.ir.ops import aten
 from refcompiler.lowering import subgraphs
 from refcompiler.lowering.subgraphs import SubgraphTracer
+from refcompiler.torch_compat import OpOverload
 
 
 def apply_autocast(source: Graph, tracer: SubgraphTracer, device: torch.device) -> Graph:
@@ -21,7 +22,7 @@ def apply_autocast(source: Graph, tracer: SubgraphTracer, device: torch.device) 
         op, dtype = node.target, node.meta.get(graphs.AUTOCAST)
         if dtype is None or not isinstance(op, OpOverload):
             copies[node] = graphs.copy_node(graph, node, copies)
-        elif torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
+        elif torch_compat.has_kernel(op, key):
             # Each of autocast's policies amounts to casting the operands to the result's dtype.
             wanted = graphs.tensors_in(graphs.value(node))[0].dtype
             operands = {
@@ -29,7 +30,7 @@ def apply_autocast(source: Graph, tracer: SubgraphTracer, device: torch.device) 
                 for operand in node.all_input_nodes
             }
             copies[node] = graphs.copy_node(graph, node, operands)
-        elif subgraphs.is_composite(op) and (inner := _if_cast_inside(node, tracer, device)):
+        elif torch_compat.is_composite(op) and (inner := _if_cast_inside(node, tracer, device)):
             inputs = [copies[operand] for operand in node.all_input_nodes]
             copies[node] = graphs.inline(graph, inner, inputs, node)
         else:
@@ -52,10 +53,10 @@ def _cast(
 
 def _if_cast_inside(node: Node, tracer: SubgraphTracer, device: torch.device) -> Graph | None:
     """The parts of a composite op, if autocast changes any of them."""
-    if subgraphs.is_mutable(node) or node.target.is_view:  # type: ignore[union-attr]
+    if subgraphs.is_mutable(node) or graphs.is_view(node):
         return None
     inputs = node.all_input_nodes
     with torch.autocast(device.type, node.meta[graphs.AUTOCAST], cache_enabled=False):
-        inner = tracer.trace(subgraphs.call(node), inputs, pure=True)
+        inner = tracer.trace(subgraphs.call(node), inputs)
     casts = inner.find_nodes(op="call_function", target=aten._to_copy.default)
     return inner if casts else None

@@ -9,11 +9,10 @@ import sympy
 import torch
 from torch.fx import Graph, Node, Proxy
 from torch.fx.proxy import GraphAppendingTracer, TraceError
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-from refcompiler import graphs, symbols
-from refcompiler.graphs import aten
+from refcompiler.ir import graphs, symbols
+from refcompiler.ir.ops import aten
+from refcompiler.torch_compat import PythonReferenceAnalysis, sympy_interp
 
 
 class _Arithmetic(PythonReferenceAnalysis):

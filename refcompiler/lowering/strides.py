@@ -5,10 +5,11 @@ import functools
 import torch
 from torch.fx import Graph, Node
 
-from refcompiler import graphs, support, symbols
-from refcompiler.graphs import aten
+from refcompiler import support
+from refcompiler.ir import graphs, symbols
+from refcompiler.ir.ops import aten
 from refcompiler.lowering.subgraphs import SubgraphTracer
-from refcompiler.settings import Settings
+from refcompiler.options.settings import Settings
 
 _READS = (aten.as_strided.default, aten.as_strided_copy.default)
 
@@ -31,7 +32,7 @@ def resolve(graph: Graph, tracer: SubgraphTracer, settings: Settings) -> None:
             start = graphs.value(view).storage_offset() if offset is None else offset
             read = functools.partial(_gather, given["size"], given["stride"], start)
             with graph.inserting_before(node):
-                parts = tracer.trace(read, [root], pure=True)
+                parts = tracer.trace(read, [root])
                 node.replace_all_uses_with(graphs.inline(graph, parts, [root], node))
             graph.erase_node(node)
             continue

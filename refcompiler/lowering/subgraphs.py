@@ -3,30 +3,22 @@
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._ops import OpOverload
-from torch._subclasses import FakeTensorMode
-from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx import Graph, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
 
-from refcompiler import graphs, symbols
-
-_DROPOUTS = {
-    getattr(graphs.aten, f"{kind}dropout").default
-    for kind in ("", "feature_", "alpha_", "feature_alpha_")
-}
-
-_UNDECLARED_VIEWS = {
-    graphs.aten._unsafe_view.default,
-    graphs.aten.unsafe_split.Tensor,
-    graphs.aten.unsafe_split_with_sizes.default,
-}
-CONVOLUTIONS = {getattr(graphs.aten, f"conv{count}d").default for count in (1, 2, 3)}
+from refcompiler import torch_compat
+from refcompiler.ir import graphs, ops, symbols
+from refcompiler.torch_compat import (
+    FakeTensorMode,
+    FunctionalTensorMode,
+    OpOverload,
+    dispatch_functionalize,
+    enable_python_dispatcher,
+    schema,
+)
 
 
 class NarrowsShapes(Exception):
@@ -48,11 +40,8 @@ class SubgraphTracer:
 
         with contextlib.ExitStack() as stack:
             if self.fake_mode.shape_env is not None:
-                # ShapeEnv calls this hook just before it records a guard.
-                stack.enter_context(
-                    mock.patch.object(self.fake_mode.shape_env, "_check_frozen", refuse)
-                )
-            stack.enter_context(symbols.unguarded_pooling())
+                stack.enter_context(torch_compat.on_new_guard(self.fake_mode.shape_env, refuse))
+            stack.enter_context(torch_compat.unguarded_pooling())
             stack.enter_context(self.fake_mode)
             stack.enter_context(enable_python_dispatcher())
             yield
@@ -65,11 +54,13 @@ class SubgraphTracer:
         with self.fake_mode, enable_python_dispatcher(), quiet:
             yield
 
-    def trace(self, function: Callable[..., Any], inputs: Sequence[Node], *, pure: bool) -> Graph:
-        """The graph of `function(*inputs)`. Unless `pure`, in-place ops are rewritten."""
+    def trace(
+        self, function: Callable[..., Any], inputs: Sequence[Node], *, functionalize: bool = False
+    ) -> Graph:
+        """The graph of `function(*inputs)`. It never contains an in-place op."""
 
         def run(*values: Any) -> Any:
-            if pure:
+            if not functionalize:
                 return (function(*values),)
             return (dispatch_functionalize(function, FunctionalTensorMode())(*values),)
 
@@ -86,8 +77,8 @@ class SubgraphTracer:
             if (tensor := graphs.constant_of(node)) is not None:
                 node.meta["val"] = self.fake_mode.from_tensor(tensor, static_shapes=True)
         graphs.remove_dead_code(graph)
-        if pure and any(is_mutable(node) for node in graph.nodes):
-            return self.trace(function, inputs, pure=False)
+        if not functionalize and any(is_mutable(node) for node in graph.nodes):
+            return self.trace(function, inputs, functionalize=True)
         return graph
 
     def viewed(self, node: Node) -> Node | None:
@@ -98,11 +89,11 @@ class SubgraphTracer:
         op = node.target
         if not isinstance(op, OpOverload) or is_mutable(node) or not node.all_input_nodes:
             return None
-        if op in _DROPOUTS:  # on example values these always copy
+        if op in ops.DROPOUTS:  # on example values these always copy
             given = graphs.arguments(node)
             return None if given["train"] and given["p"] else given["input"]
-        if op in CONVOLUTIONS or not is_composite(op):
-            return node.all_input_nodes[0] if op.is_view or op in _UNDECLARED_VIEWS else None
+        if op in ops.CONVOLUTIONS or not torch_compat.is_composite(op):
+            return node.all_input_nodes[0] if ops.is_view(op) else None
         # Whether `reshape`, `to` or `dropout` copies depends on its arguments.
         key = signature(node)
         if key not in self._aliases:
@@ -118,31 +109,26 @@ class SubgraphTracer:
 
     def _find_alias(self, node: Node) -> int | None:
         values = graphs.value(node.all_input_nodes)
-        if symbols.depends_on_data(graphs.value(node)) and not node.target.is_view:  # type: ignore[union-attr]
+        if symbols.depends_on_data(graphs.value(node)) and not graphs.is_view(node):
             return None
         with self.unguarded():
             values = [
                 torch.empty_strided(v.shape, v.stride(), dtype=v.dtype, device=v.device)
-                if isinstance(v, torch.Tensor) and not node.target.is_view  # type: ignore[union-attr]
+                if isinstance(v, torch.Tensor) and not graphs.is_view(node)
                 else v
                 for v in values
             ]
             results = graphs.tensors_in(call(node)(*values))
         for index, given in enumerate(values):
             if isinstance(given, torch.Tensor) and any(
-                graphs.is_alias(given, result) for result in results
+                torch_compat.is_alias(given, result) for result in results
             ):
                 return index
         return None
 
 
-def is_composite(op: OpOverload) -> bool:
-    """Whether PyTorch itself defines the op in terms of other ops."""
-    return bool(op._can_decompose())
-
-
 def is_mutable(node: Node) -> bool:
-    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+    return isinstance(node.target, OpOverload) and schema(node.target).is_mutable
 
 
 def call(node: Node, function: Callable[..., Any] | None = None) -> Callable[..., Any]:

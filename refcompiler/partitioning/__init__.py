@@ -5,9 +5,10 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from refcompiler import graphs
+from refcompiler.ir import graphs
+from refcompiler.options.settings import Settings
 from refcompiler.partitioning.partitioner import SupportSummary, partition
-from refcompiler.settings import Settings
+from refcompiler.torch_compat import codegen_of
 
 __all__ = ["SupportSummary", "fast_partition", "global_partition"]
 
@@ -45,6 +46,6 @@ def _split(
 ) -> tuple[GraphModule, SupportSummary]:
     options = {**options, "min_block_size": min_block_size, "torch_executed_ops": ops}
     module, summary = partition(graphs.from_module(gm), Settings.from_options(options))
-    module.graph.set_codegen(gm.graph._codegen)
+    module.graph.set_codegen(codegen_of(gm.graph))
     module.recompile()
     return module, summary

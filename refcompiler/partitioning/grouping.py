@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 
 from torch.fx import Node
 
-from refcompiler import graphs
+from refcompiler.ir import graphs
 
 Dependencies = Mapping[Node, Sequence[Node]]
 

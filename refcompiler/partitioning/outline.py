@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
 
-from refcompiler import graphs, symbols
+from refcompiler.ir import graphs, symbols
 from refcompiler.partitioning.grouping import Dependencies
 
 

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Sequence
 
 from torch.fx import Graph, GraphModule, Node
 
-from refcompiler import graphs, support
+from refcompiler import support
 from refcompiler.errors import UnsupportedError
+from refcompiler.ir import graphs
+from refcompiler.options.settings import Settings
 from refcompiler.partitioning import grouping
 from refcompiler.partitioning.outline import outline
-from refcompiler.settings import Settings
 
 ACCELERATED = "_run_on_acc_"
 IN_PYTORCH = "_run_on_gpu_"

@@ -6,14 +6,15 @@ from collections.abc import Mapping
 
 from torch.fx import GraphModule, Node
 
-from refcompiler import graphs, symbols
+from refcompiler import torch_compat
 from refcompiler.errors import TensorRTError, warn
-from refcompiler.graphs import aten
+from refcompiler.ir import graphs, ops, symbols
+from refcompiler.ir.ops import aten
+from refcompiler.options.settings import Settings
 from refcompiler.partitioning import SupportSummary, partitioner
-from refcompiler.runtime.kernels import Kernels
+from refcompiler.runtime.build_pool import BuildPool
+from refcompiler.runtime.runtime_cache import RuntimeCache
 from refcompiler.runtime.segment import Built
-from refcompiler.runtime.workshop import Workshop
-from refcompiler.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +24,7 @@ def build_segments(
     summary: SupportSummary,
     ranges: symbols.Ranges,
     settings: Settings,
-    kernels: Kernels,
+    runtime_cache: RuntimeCache,
     stored: Mapping[str, Built],
 ) -> SupportSummary:
     """Build in place. The summary that is returned has any failed segment as a fallback."""
@@ -31,16 +32,16 @@ def build_segments(
     calls = [call for call in calls if call.target in summary.segments]
     if not calls:
         return summary
-    with Workshop(ranges, settings, kernels) as workshop:
-        orders = {
-            call: workshop.order(call.meta[graphs.ATTRIBUTE].graph, stored.get(call.target))
+    with BuildPool(ranges, settings, runtime_cache) as pool:
+        pending = {
+            call: pool.submit(call.meta[graphs.ATTRIBUTE].graph, stored.get(call.target))
             for call in calls
         }
         for number, call in enumerate(calls, start=1):
             verb = "loading" if call.target in stored else "building"
             logger.info("%s engine %d of %d", verb, number, len(calls))
             try:
-                setattr(body, call.target, orders.pop(call)())
+                setattr(body, call.target, pending.pop(call)())
                 del call.meta[graphs.ATTRIBUTE]
             except TensorRTError as error:
                 if settings.pass_through_build_failures or settings.require_full_compilation:
@@ -55,7 +56,7 @@ def _leave_to_pytorch(body: GraphModule, call: Node, summary: SupportSummary) ->
     name = str(call.target)
     nodes = partitioner.operations(call.meta[graphs.ATTRIBUTE].graph.nodes)
     call.target = renamed = name.replace(partitioner.ACCELERATED, partitioner.IN_PYTORCH)
-    body._modules = {renamed if key == name else key: part for key, part in body._modules.items()}
+    torch_compat.rename_child(body, name, renamed)
     fallbacks = [partitioner.fallback(node, "its segment failed to build") for node in nodes]
     segments = {key: ops for key, ops in summary.segments.items() if key != name}
     return dataclasses.replace(summary, segments=segments, fallbacks=summary.fallbacks + fallbacks)
@@ -68,7 +69,7 @@ def prepare_for_pytorch(module: GraphModule) -> None:
             continue
         for node in part.graph.nodes:
             # A caller's strides, or an engine's, need not be those that were traced.
-            if node.target in graphs.NEEDS_TRACED_STRIDES:
+            if node.target in ops.NEEDS_TRACED_STRIDES:
                 node.target = aten.reshape.default
             # Engines hold copies of the weights, so these ops must not follow the model's either.
             if (constant := graphs.constant_of(node)) is not None:

@@ -8,10 +8,8 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch.fx import Graph, Node
 
-from refcompiler import graphs, registry, symbols
+from refcompiler import torch_compat
 from refcompiler.errors import first_line, warn
 from refcompiler.runtime import streams
 from refcompiler.runtime.engine import capture_resources
@@ -23,40 +21,6 @@ _MAX_SHAPES_SEEN = 256
 _IDLE_CALLS = 16 * MAX_GRAPHS
 
 _capturing = threading.Lock()
-
-
-def is_capturable(graph: Graph, device: torch.device) -> bool:
-    """Whether every op is known to stay on the GPU, never synchronise and draw no random number."""
-    return all(_is_capturable(node, device) for node in graph.nodes)
-
-
-def _is_capturable(node: Node, device: torch.device) -> bool:
-    example, op = graphs.value(node), node.target
-    if symbols.depends_on_data(example):
-        return False
-    if node.op != "get_attr" and any(x.device != device for x in graphs.tensors_in(example)):
-        return False
-    if not node.op.startswith("call_") or graphs.is_getitem(node) or graphs.GLUE in node.meta:
-        return True
-    if not isinstance(op, OpOverload) or graphs.has_effect(node) or "strided" in op.name():
-        return False
-    operands = graphs.tensors_in(graphs.value(node.all_input_nodes))
-    if any(x.device != device and (x.dim() or "copy" in op.name()) for x in operands):
-        return False
-    if "index" in op.name() and any(x.dtype in (torch.bool, torch.uint8) for x in operands[1:]):
-        return False  # a mask is first turned into positions, on the host's orders
-    plain = {torch.Tag.core, torch.Tag.pointwise}.intersection(op.tags) or op.is_view
-    known = op in registry.CONVERTERS or op.overloadpacket.__name__ in _COMMON
-    return op.namespace == "aten" and bool(plain or known)
-
-
-# Composite ops that are often left to PyTorch whole.
-_COMMON = frozenset(
-    """
-    adaptive_avg_pool2d batch_norm conv1d conv2d conv3d conv_transpose2d dropout group_norm
-    layer_norm log_softmax max_pool2d softmax
-    """.split()  # noqa: SIM905
-)
 
 
 class _Capture:
@@ -126,13 +90,13 @@ def shape_key(args: Sequence[Any]) -> tuple[Any, ...]:
     )
 
 
-class Replayer:
+class CudaGraphCache:
     """Calls a pure function plainly the first time it sees a shape, and captures it the second."""
 
     def __init__(self, function: Callable[..., Sequence[Any]], device: torch.device) -> None:
         self._function, self._device = function, device
         self.captures: dict[Hashable, _Capture] = {}
-        self._turns = streams.Turns(device)
+        self._stream_lock = streams.StreamLock(device)
         self._seen: collections.OrderedDict[Hashable, None] = collections.OrderedDict()
         self._calls = 0
         self.failed = False
@@ -141,12 +105,12 @@ class Replayer:
         return self.call(args, shape_key(args))
 
     def call(self, args: Sequence[Any], key: Hashable) -> Sequence[Any]:
-        if self.failed or torch._C._cuda_isCurrentStreamCapturing():
+        if self.failed or torch_compat.is_capturing():
             return self._function(*args)
-        turns = self._turns
-        with turns.lock:
+        stream_lock = self._stream_lock
+        with stream_lock.lock:
             self._calls += 1
-            turns.begin()
+            stream_lock.begin()
             try:
                 capture = self.captures.get(key) or self._capture(key, args)
                 if capture is None:
@@ -154,7 +118,7 @@ class Replayer:
                 capture.last_used = self._calls
                 return capture.replay(args)
             finally:
-                turns.end()
+                stream_lock.end()
 
     def _capture(self, key: Hashable, args: Sequence[Any]) -> _Capture | None:
         if key not in self._seen:
@@ -166,7 +130,7 @@ class Replayer:
             idlest = min(self.captures, key=lambda known: self.captures[known].last_used)
             if self._calls - self.captures[idlest].last_used < _IDLE_CALLS:
                 return None
-            self._turns.wait_until_idle()
+            self._stream_lock.wait_until_idle()
             del self.captures[idlest]
         try:
             # The buffers must stay writable after an `inference_mode` block ends.
@@ -183,4 +147,4 @@ class Replayer:
         # The buffers return to the allocator, which knows only the stream that made them.
         if self.captures:
             with contextlib.suppress(Exception):
-                self._turns.wait_until_idle()
+                self._stream_lock.wait_until_idle()

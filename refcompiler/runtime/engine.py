@@ -7,20 +7,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._prims_common import make_contiguous_strides_for
 
+from refcompiler import torch_compat
 from refcompiler.conversion.library import Library
 from refcompiler.conversion.translate import Bindings
 from refcompiler.runtime import streams
-from refcompiler.runtime.kernels import Kernels
+from refcompiler.runtime.runtime_cache import RuntimeCache
+from refcompiler.torch_compat import empty_strided_cuda, make_contiguous_strides_for
 
 # What the CUDA graph being captured must keep alive; unset in a capture that is not ours.
 capture_resources: contextvars.ContextVar[list[Any]] = contextvars.ContextVar("capture_resources")
 
 _ALIGNMENT = 256
 _FEW_KERNELS = 2
-# Inductor's way to make a tensor on the current GPU, which parses no keywords.
-_allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 Shapes = tuple[torch.Size, ...]
 
@@ -28,9 +27,9 @@ Shapes = tuple[torch.Size, ...]
 class _Context:
     """An execution context, and what follows from the input shapes last set on it."""
 
-    def __init__(self, handle: Any, kernels: Kernels) -> None:
+    def __init__(self, handle: Any, runtime_cache: RuntimeCache) -> None:
         self.handle = handle
-        self._kernels = kernels  # they must outlive the handle
+        self._runtime_cache = runtime_cache  # they must outlive the handle
         self.shapes: Shapes | None = None
         self.outputs: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]] = []
         self.scratch_size = 0
@@ -46,13 +45,13 @@ class Engine:
         bindings: Bindings,
         plan: Any,
         device: torch.device,
-        kernels: Kernels,
+        runtime_cache: RuntimeCache,
     ) -> None:
         self._library, self._device = library, device
         self._inputs, self._outputs = bindings.inputs, bindings.outputs
         self._names = [b.name for b in self._inputs] + [b.name for b in self._outputs]
         self._is_dynamic = bindings.is_dynamic
-        self._turns = streams.Turns(device)
+        self._stream_lock = streams.StreamLock(device)
         with library.loading, torch.cuda.device(device):
             self._engine = library.checked(
                 library.runtime.deserialize_cuda_engine(plan), "load the engine"
@@ -64,8 +63,8 @@ class Engine:
             strategy = library.trt.ExecutionContextAllocationStrategy.USER_MANAGED
             self._config.set_execution_context_allocation_strategy(strategy)
             if library.is_rtx:
-                kernels.lend_to(self._config, library)
-            self.kernels = kernels
+                runtime_cache.attach(self._config, library)
+            self.runtime_cache = runtime_cache
             self._spare: _Context | None = self._new_context()
         # A CUDA graph relies on its context's shapes, so a captured context keeps them for good.
         self._captured: weakref.WeakValueDictionary[Shapes, _Context] = (
@@ -83,24 +82,26 @@ class Engine:
         return self._library.checked(self._engine.serialize(), "write the engine out")
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        if torch._C._cuda_getDevice() != self._device.index:
+        if torch_compat.current_device() != self._device.index:
             with torch.cuda.device(self._device):
                 return self(inputs)
         inputs = [x.clone() if x.data_ptr() % _ALIGNMENT else x for x in inputs]
-        capturing, turns = torch._C._cuda_isCurrentStreamCapturing(), self._turns
-        with turns.lock:
+        capturing, stream_lock = torch_compat.is_capturing(), self._stream_lock
+        with stream_lock.lock:
             context, shapes = self._spare, tuple([x.shape for x in inputs])
             if capturing or context is None or context.shapes != shapes:
                 context = self._context_for(shapes, capturing)
-            outputs = list(itertools.starmap(_allocate, context.outputs))
+            outputs = list(itertools.starmap(empty_strided_cuda, context.outputs))
             self._bind(context, [*inputs, *outputs])
             if size := context.scratch_size:
-                scratch = _allocate((size,), (1,), torch.uint8)
+                scratch = empty_strided_cuda((size,), (1,), torch.uint8)
                 context.handle.set_device_memory(scratch.data_ptr(), size)
-            stream = streams.handle_of_current(self._device.index) if capturing else turns.begin()
+            stream = (
+                streams.handle_of_current(self._device.index) if capturing else stream_lock.begin()
+            )
             has_run = context.handle.execute_async_v3(stream)
             if not capturing:
-                turns.end()
+                stream_lock.end()
         if not has_run:
             raise self._library.failure("run the engine")
         return outputs
@@ -108,7 +109,9 @@ class Engine:
     def _new_context(self) -> _Context:
         with self._library.loading:
             handle = self._engine.create_execution_context(self._config)
-        return _Context(self._library.checked(handle, "create an execution context"), self.kernels)
+        return _Context(
+            self._library.checked(handle, "create an execution context"), self.runtime_cache
+        )
 
     def _context_for(self, shapes: Shapes, capturing: bool) -> _Context:
         context = self._captured.get(shapes)

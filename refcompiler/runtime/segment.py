@@ -8,9 +8,9 @@ from torch import nn
 from torch.fx import Graph
 
 from refcompiler.conversion.translate import Bindings
-from refcompiler.runtime.cuda_graphs import Replayer
+from refcompiler.runtime.cuda_graphs import CudaGraphCache
 from refcompiler.runtime.engine import Engine
-from refcompiler.runtime.simulator import Simulator
+from refcompiler.runtime.simulator.interpreter import Simulator
 
 
 class Built(NamedTuple):
@@ -22,28 +22,28 @@ class Segment(nn.Module):
     """Adapts a segment's arguments to its network's inputs, and the outputs back."""
 
     def __init__(
-        self, source: Graph, bindings: Bindings, runner: Engine | Simulator, device: torch.device
+        self, source: Graph, bindings: Bindings, engine: Engine | Simulator, device: torch.device
     ) -> None:
         super().__init__()
         self.source: Graph | None = source  # with its weights on the host, for `save`
-        self.bindings, self.runner, self._device = bindings, runner, device
-        self.is_small = isinstance(runner, Engine) and runner.is_small
-        self._replayer: Replayer | None = None
+        self.bindings, self.engine, self._device = bindings, engine, device
+        self.is_small = isinstance(engine, Engine) and engine.is_small
+        self._cuda_graphs: CudaGraphCache | None = None
         self._returns_as_is = all(
             binding.restore is None and binding.dtype == binding.returned_dtype
             for binding in bindings.outputs
         )
 
     def built(self) -> Built:
-        return Built(self.bindings, self.runner.serialize())
+        return Built(self.bindings, self.engine.serialize())
 
     def use_cuda_graphs(self) -> None:
         """For a model that cannot be captured whole."""
         if not self.is_small:
-            self._replayer = Replayer(lambda *args: self.run(args), self._device)
+            self._cuda_graphs = CudaGraphCache(lambda *args: self.run(args), self._device)
 
     def forward(self, *args: Any) -> Sequence[torch.Tensor]:
-        return self.run(args) if self._replayer is None else self._replayer(*args)
+        return self.run(args) if self._cuda_graphs is None else self._cuda_graphs(*args)
 
     def run(self, args: Sequence[Any]) -> Sequence[torch.Tensor]:
         inputs = []
@@ -54,7 +54,7 @@ class Segment(nn.Module):
             elif x.dtype is not binding.dtype or not x.is_contiguous() or x.is_neg():
                 x = x.to(binding.dtype).contiguous().resolve_neg()
             inputs.append(x)
-        outputs = self.runner(inputs)
+        outputs = self.engine(inputs)
         if self._returns_as_is:
             return outputs
         return [
@@ -65,4 +65,4 @@ class Segment(nn.Module):
         ]
 
     def extra_repr(self) -> str:
-        return f"executor={self.runner.executor}"
+        return f"executor={self.engine.executor}"

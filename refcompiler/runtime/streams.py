@@ -7,10 +7,12 @@ from collections.abc import Iterator
 
 import torch
 
+from refcompiler import torch_compat
+
 _LEGACY_STREAM = 1  # CUDA's other name for the default stream
 
 
-class Turns:
+class StreamLock:
     """Lets one caller at a time use a resource, on the host and on the GPU.
 
     Hold `lock`, then bracket the GPU work with `begin` and `end`.
@@ -39,7 +41,7 @@ class Turns:
 
 def handle_of_current(index: int) -> int:
     """Never 0, on which TensorRT may synchronise."""
-    return torch._C._cuda_getCurrentRawStream(index) or _LEGACY_STREAM
+    return torch_compat.current_raw_stream(index) or _LEGACY_STREAM
 
 
 @functools.cache

@@ -11,19 +11,21 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from refcompiler import registry, symbols
+from refcompiler.conversion import converters
 from refcompiler.errors import LimitError, StorageError, warn
+from refcompiler.files import PACKAGE
+from refcompiler.ir import symbols
+from refcompiler.options.settings import BUILD_OPTIONS, Settings
 from refcompiler.partitioning import SupportSummary
-from refcompiler.runtime.kernels import Kernels
+from refcompiler.runtime.runtime_cache import RuntimeCache
 from refcompiler.runtime.segment import Built
-from refcompiler.settings import BUILD_OPTIONS, Settings
 from refcompiler.storage import container, engines
 from refcompiler.storage.graph_writer import GraphWriter
+from refcompiler.support import registry
 
 logger = logging.getLogger(__name__)
 
 _KIND = "refcompiler cache entry"
-_PACKAGE = Path(__file__).parents[1]
 
 
 class Entry:
@@ -41,7 +43,7 @@ class Entry:
             except (OSError, ValueError, LimitError, StorageError) as error:
                 warn(f"the engine cache is not used: {error}")
 
-    def read(self) -> tuple[Kernels, dict[str, Built]] | None:
+    def read(self) -> tuple[RuntimeCache, dict[str, Built]] | None:
         if not (self._path and self._settings.reuse_cached_engines and self._path.exists()):
             return None
         try:
@@ -89,7 +91,7 @@ def _key(
         for node in graph.nodes:
             convert = getattr(registry.CONVERTERS.get(node.target), "convert", None)
             home = getattr(getattr(convert, "func", convert), "__module__", None) or ""
-            if convert is not None and not home.startswith("refcompiler.conversion."):
+            if convert is not None and not home.startswith(converters.__name__):
                 raise ValueError(f"it could not tell when your converter for {node.target} changes")
         facts[name] = GraphWriter(device, container.Blobs()).graph(graph, with_examples=True)
     return container.digest(container.dumps([facts, torch.__version__]).encode())
@@ -97,8 +99,8 @@ def _key(
 
 @functools.cache
 def _own_source() -> str:
-    """Exact, where a version number would miss an edit."""
-    files = sorted(_PACKAGE.glob("conversion/**/*.py")) + sorted(_PACKAGE.glob("storage/*.py"))
+    """A hash of the whole package, so that any edit to it invalidates the cache."""
+    files = sorted(PACKAGE.rglob("*.py"))
     return container.digest(b"".join(path.read_bytes() for path in files))
 
 

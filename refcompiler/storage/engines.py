@@ -8,7 +8,7 @@ from torch.fx import GraphModule
 from refcompiler.conversion import library
 from refcompiler.conversion.translate import Bindings, InputBinding, OutputBinding
 from refcompiler.runtime.engine import Engine
-from refcompiler.runtime.kernels import Kernels
+from refcompiler.runtime.runtime_cache import RuntimeCache
 from refcompiler.runtime.segment import Built, Segment
 from refcompiler.storage import values
 from refcompiler.storage.container import Blobs
@@ -20,7 +20,7 @@ def library_name(device: torch.device) -> str:
 
 
 def encode(body: GraphModule, blobs: Blobs) -> dict[str, Any]:
-    plans, kernels = {}, None
+    plans, runtime_cache = {}, None
     for name, segment in body.named_children():
         if isinstance(segment, Segment):
             bindings, plan = segment.built()
@@ -30,12 +30,14 @@ def encode(body: GraphModule, blobs: Blobs) -> dict[str, Any]:
                 "is_dynamic": bindings.is_dynamic,
                 "blob": blobs.add(plan),
             }
-            kernels = segment.runner.kernels if isinstance(segment.runner, Engine) else None
-    compiled = kernels and kernels.serialize()
+            runtime_cache = (
+                segment.engine.runtime_cache if isinstance(segment.engine, Engine) else None
+            )
+    compiled = runtime_cache and runtime_cache.serialize()
     return {"plans": plans, "kernels": None if compiled is None else blobs.add(compiled)}
 
 
-def decode(record: dict[str, Any], blobs: Blobs) -> tuple[Kernels, dict[str, Built]]:
+def decode(record: dict[str, Any], blobs: Blobs) -> tuple[RuntimeCache, dict[str, Built]]:
     stored = {}
     for name, plan in record["plans"].items():
         bindings = Bindings(
@@ -44,5 +46,5 @@ def decode(record: dict[str, Any], blobs: Blobs) -> tuple[Kernels, dict[str, Bui
             typed(plan["is_dynamic"], bool),
         )
         stored[name] = Built(bindings, blobs.by_name[plan["blob"]])
-    kernels = record["kernels"]
-    return Kernels(None if kernels is None else blobs.by_name[kernels]), stored
+    runtime_cache = record["kernels"]
+    return RuntimeCache(None if runtime_cache is None else blobs.by_name[runtime_cache]), stored

@@ -5,9 +5,9 @@ import re
 from typing import Any
 
 import sympy
-from torch.utils._sympy import functions
 
-from refcompiler import limits
+from refcompiler.options import limits
+from refcompiler.torch_compat import sympy_functions
 
 _SYMPY = """
     Abs Add And Equality GreaterThan LessThan Mul Not Or Pow StrictGreaterThan StrictLessThan
@@ -18,7 +18,7 @@ _TORCH = """
     OpaqueUnaryFn_sqrt PowByNatural PythonMod RoundToInt ToFloat TruncToInt
 """
 _FUNCTIONS = {name: getattr(sympy, name) for name in _SYMPY.split()}
-_FUNCTIONS |= {name: getattr(functions, name) for name in _TORCH.split()}
+_FUNCTIONS |= {name: getattr(sympy_functions, name) for name in _TORCH.split()}
 # Of the largest integer that evaluating could make. Powers of powers would never end.
 _MAX_BITS = 1 << 14
 
@@ -70,7 +70,7 @@ def _bits(tree: Any, depth: int) -> float:
     if name not in _FUNCTIONS:
         raise ValueError(f"a size uses {name!r}, which the format does not have")
     bits = sum(_bits(part, depth + 1) for part in parts)
-    if "Pow" in name:
+    if name in ("Pow", "FloatPow", "PowByNatural"):
         if isinstance(parts[1], list | str):
             raise ValueError("a size has a variable exponent, which the format does not have")
         bits *= max(1, abs(parts[1]))

@@ -8,16 +8,16 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
-from torch._subclasses import FakeTensorMode
 from torch.fx import Graph, Node
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils._sympy.value_ranges import ValueRanges
 
-from refcompiler import graphs, limits, symbols
+from refcompiler.ir import graphs, symbols
+from refcompiler.options import limits
 from refcompiler.storage import expressions, operators, values
 from refcompiler.storage.container import Blobs
 from refcompiler.storage.values import typed
+from refcompiler.torch_compat import FakeTensorMode, ValueRanges
 
 _MAX_RANK = 64
 

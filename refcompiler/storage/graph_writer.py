@@ -4,13 +4,13 @@ import functools
 from typing import Any
 
 import torch
-from torch._ops import OperatorBase
 from torch.fx import Graph, GraphModule, Node
 
-from refcompiler import graphs, symbols
+from refcompiler.ir import graphs, symbols
 from refcompiler.runtime.segment import Segment
 from refcompiler.storage import expressions, operators, values
 from refcompiler.storage.container import Blobs
+from refcompiler.torch_compat import OperatorBase
 
 
 class GraphWriter:

@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from refcompiler import graphs, limits, symbols
-from refcompiler.autocast.report import PrecisionReport, Row
 from refcompiler.errors import OptionError
-from refcompiler.export.signature import CallStructure, Signature, Slot
+from refcompiler.ir import graphs, symbols
+from refcompiler.ir.precision_report import PrecisionReport, Row
+from refcompiler.ir.signature import CallStructure, InputSpec, Signature
+from refcompiler.options import limits
+from refcompiler.options.settings import BUILD_OPTIONS, Settings
 from refcompiler.partitioning import SupportSummary
-from refcompiler.runtime.module import CompiledModule, Frame
-from refcompiler.settings import BUILD_OPTIONS, Settings
+from refcompiler.runtime.convention import CallingConvention
+from refcompiler.runtime.module import CompiledModule
 from refcompiler.storage import expressions, nesting, values
 from refcompiler.storage.container import Blobs
 from refcompiler.storage.graph_reader import GraphReader
@@ -34,7 +36,7 @@ _OPTIONS = (
 class Parts:
     """A module whose accelerated segments are still graphs."""
 
-    frame: Frame
+    convention: CallingConvention
     body: GraphModule
     summary: SupportSummary
     precisions: PrecisionReport | None
@@ -42,9 +44,9 @@ class Parts:
 
 
 def encode(module: CompiledModule, blobs: Blobs) -> dict[str, Any]:
-    frame, settings, precisions = module.frame, module.settings, module.precisions
-    assert frame.call is not None
-    assert frame.out_spec is not None
+    convention, settings, precisions = module.convention, module.settings, module.precisions
+    assert convention.call is not None
+    assert convention.out_spec is not None
     writer = GraphWriter(module.device, blobs)
     return {
         "options": {
@@ -52,18 +54,18 @@ def encode(module: CompiledModule, blobs: Blobs) -> dict[str, Any]:
             "torch_executed_ops": sorted(map(str, settings.torch_executed_ops)),
             "torch_executed_modules": sorted(settings.torch_executed_modules),
         },
-        "inputs": [_encode_slot(slot, writer) for slot in frame.signature.slots],
-        "ranges": {expressions.encode(s): list(r) for s, r in frame.signature.ranges.items()},
-        "guards": list(map(expressions.encode, frame.signature.guards)),
-        "argument_names": frame.call.positional_names,
-        "arguments": nesting.encode(frame.call.spec),
-        "results": nesting.encode(frame.out_spec),
-        "state": [writer.tensor(buffer, buffer.device) for buffer in frame.state],
-        "mutated": frame.mutated,
-        "is_capturable": frame.is_capturable,
-        "weight_shapes": frame.weight_shapes,
+        "inputs": [_encode_input(spec, writer) for spec in convention.signature.specs],
+        "ranges": {expressions.encode(s): list(r) for s, r in convention.signature.ranges.items()},
+        "guards": list(map(expressions.encode, convention.signature.guards)),
+        "argument_names": convention.call.positional_names,
+        "arguments": nesting.encode(convention.call.spec),
+        "results": nesting.encode(convention.out_spec),
+        "state": [writer.tensor(buffer, buffer.device) for buffer in convention.state],
+        "mutated": convention.mutated,
+        "is_capturable": convention.is_capturable,
+        "weight_shapes": convention.weight_shapes,
         "body": writer.module(module.body),
-        "epilogue": writer.graph(frame.epilogue),
+        "epilogue": writer.graph(convention.epilogue),
         "summary": dataclasses.asdict(module.summary),
         "precisions": precisions
         and {
@@ -74,13 +76,13 @@ def encode(module: CompiledModule, blobs: Blobs) -> dict[str, Any]:
     }
 
 
-def _encode_slot(slot: Slot, writer: GraphWriter) -> dict[str, Any]:
+def _encode_input(spec: InputSpec, writer: GraphWriter) -> dict[str, Any]:
     return {
-        "name": slot.name,
-        "dtype": values.encode(slot.dtype),
-        "device": slot.device and writer.device(slot.device),
-        "sizes": list(map(expressions.encode, slot.sizes)),
-        "fixed": values.encode(slot.fixed),
+        "name": spec.name,
+        "dtype": values.encode(spec.dtype),
+        "device": spec.device and writer.device(spec.device),
+        "sizes": list(map(expressions.encode, spec.sizes)),
+        "fixed": values.encode(spec.fixed),
     }
 
 
@@ -89,24 +91,24 @@ def decode(
 ) -> Parts:
     ranges = {expressions.symbol(name): _range(*r) for name, r in manifest["ranges"].items()}
     reader = GraphReader(device, blobs, ranges, trusted)
-    slots = tuple(_decode_slot(slot, reader) for slot in manifest["inputs"])
-    for slot in slots:
-        largest = symbols.profile(slot.sizes, ranges)[-1]
+    specs = tuple(_decode_input(spec, reader) for spec in manifest["inputs"])
+    for spec in specs:
+        largest = symbols.profile(spec.sizes, ranges)[-1]
         limits.check(max(largest, default=0), limits.MAX_ELEMENTS, "an input's size")
     names = [typed(name, str) for name in manifest["argument_names"]]
-    frame = Frame(
-        Signature(slots, ranges, tuple(map(expressions.decode, manifest["guards"]))),
+    convention = CallingConvention(
+        Signature(specs, ranges, tuple(map(expressions.decode, manifest["guards"]))),
         CallStructure(nesting.decode(manifest["arguments"]), names),
         nesting.decode(manifest["results"]),
         reader.graph(manifest["epilogue"]),
         [reader.tensor(each).to(reader.device(each["device"])) for each in manifest["state"]],
-        [range(len(slots))[index] for index in manifest["mutated"]],
+        [range(len(specs))[index] for index in manifest["mutated"]],
         typed(manifest["is_capturable"], bool),
         _counts(manifest["weight_shapes"]),
     )
     body = graphs.to_module(reader.graph(manifest["body"]))
     settings = dataclasses.replace(_settings(manifest["options"]), device=device)
-    return Parts(frame, body, _summary(**manifest["summary"]), _precisions(manifest), settings)
+    return Parts(convention, body, _summary(**manifest["summary"]), _precisions(manifest), settings)
 
 
 def _range(low: int, usual: int, high: int) -> symbols.Range:
@@ -116,13 +118,13 @@ def _range(low: int, usual: int, high: int) -> symbols.Range:
     return symbols.Range(low, usual, high)
 
 
-def _decode_slot(slot: dict[str, Any], reader: GraphReader) -> Slot:
-    return Slot(
-        typed(slot["name"], str),
-        typed(values.decode(slot["dtype"]), torch.dtype | None),
-        slot["device"] and reader.device(slot["device"]),
-        tuple(map(expressions.decode, slot["sizes"])),
-        values.decode(slot["fixed"]),
+def _decode_input(spec: dict[str, Any], reader: GraphReader) -> InputSpec:
+    return InputSpec(
+        typed(spec["name"], str),
+        typed(values.decode(spec["dtype"]), torch.dtype | None),
+        spec["device"] and reader.device(spec["device"]),
+        tuple(map(expressions.decode, spec["sizes"])),
+        values.decode(spec["fixed"]),
     )
 
 

@@ -4,13 +4,12 @@ import collections
 import sys
 from typing import Any
 
-from torch.utils import _pytree as pytree
-
-from refcompiler import limits
 from refcompiler.errors import warn
-from refcompiler.export.signature import LEAF, STANDS_FOR
-from refcompiler.parsers import class_name
+from refcompiler.ir.signature import LEAF, STANDS_FOR
+from refcompiler.options import limits
+from refcompiler.options.parsers import class_name
 from refcompiler.storage import values
+from refcompiler.torch_compat import pytree
 
 _NAMED_TUPLE: Any = collections.namedtuple
 

@@ -7,9 +7,9 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
 from refcompiler.errors import StorageError
+from refcompiler.torch_compat import OpOverload, has_kernel
 
 _ON_SIZES = {
     "operator": (
@@ -58,7 +58,7 @@ def find(name: str, trusted: Collection[str]) -> Any:
     if not isinstance(op, OpOverload):
         raise StorageError(f"it calls {name}, which is not registered in this process")
     # The other ops in these namespaces are TorchScript's, and work on more than tensors.
-    is_tensor_op = torch._C._dispatch_has_kernel(op.name()) and packet not in _TOUCH_FILES
+    is_tensor_op = has_kernel(op) and packet not in _TOUCH_FILES
     if space in _BUILT_IN and not is_tensor_op:
         raise StorageError(f"it calls {name}, which a stored graph may not")
     return op

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from refcompiler import limits
+from refcompiler.options import limits
 
 _NAMED = {"dtype": torch.dtype, "layout": torch.layout, "memory_format": torch.memory_format}
 

@@ -2,7 +2,7 @@
 and a tool for testing the compiler's passes."""
 
 from refcompiler.testing.adapters import Adapter, Compiled, DynamoBackend, Placement, Request
-from refcompiler.testing.lowering import lower_graph_testing
+from refcompiler.testing.adapters.lowering import lower_graph_testing
 from refcompiler.testing.outcomes import Refused
 
 DECIMALS_OF_AGREEMENT = 4

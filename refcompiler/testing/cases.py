@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.utils import _pytree as pytree
+
+from refcompiler.torch_compat import pytree
 
 CASE_ID = re.compile(r"[\w./+=,-]+")
 TIERS = ("quick", "standard", "full")

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from refcompiler.testing.adapters import TORCH_COMPILE, Adapter, Compiled, Request
-from refcompiler.testing.oracle import Oracle, record
+from refcompiler.testing.oracle.comparison import Oracle, record
 from refcompiler.testing.outcomes import FellBack, Wrong
 
 

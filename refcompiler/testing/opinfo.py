@@ -13,10 +13,9 @@ from unittest import mock
 
 import numpy
 import torch
-from torch._subclasses import FakeTensorMode
-from torch.utils import _pytree as pytree
 
 from refcompiler.errors import first_line
+from refcompiler.torch_compat import FakeTensorMode, is_alias, pytree
 
 DTYPES = {
     name: getattr(torch, name)
@@ -64,7 +63,7 @@ class Sample:
         except Exception as error:
             raise unittest.SkipTest(f"eager fails on {device.type}: {first_line(error)}") from None
         # A view of an input has to stay a view, and so would give a backend nothing to compute.
-        is_view = any(torch._C._is_alias_of(x, y) for x in given for y in results)  # type: ignore[attr-defined]
+        is_view = any(is_alias(x, y) for x in given for y in results)
         return self.as_function(device, copying=is_view)
 
     def is_comparable(self) -> bool:

@@ -36,7 +36,7 @@ class Result:
     bound: float | None = dataclasses.field(default=None, compare=False)
     # Of "calls", "fallbacks" and "segments", those that the adapter could not show.
     unobserved: Sequence[str] = dataclasses.field(default=(), compare=False)
-    door: str = dataclasses.field(default="", compare=False)  # through which it ended so
+    frontend: str = dataclasses.field(default="", compare=False)  # through which it ended so
     figures: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)  # of bench/
 
 

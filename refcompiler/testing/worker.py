@@ -18,11 +18,12 @@ from typing import Any, TextIO
 import torch
 
 from refcompiler.errors import first_line
-from refcompiler.testing import adapters, runner
-from refcompiler.testing.backend_options import parse_options
+from refcompiler.testing import adapters
+from refcompiler.testing.adapters.backend_options import parse_options
+from refcompiler.testing.benchmark.timer import Timer
 from refcompiler.testing.outcomes import Outcome, Result
+from refcompiler.testing.runner import execution
 from refcompiler.testing.shrinking import scripts
-from refcompiler.testing.timing.stopwatch import Stopwatch
 
 
 def serve(answers: TextIO, backend: str, device_name: str, *options: str) -> None:
@@ -36,12 +37,12 @@ def serve(answers: TextIO, backend: str, device_name: str, *options: str) -> Non
     if device.type == "cuda":
         torch.cuda.set_device(device)
     torch.backends.cudnn.allow_tf32 = False  # eager is the reference, so it gets full precision
-    modules, stopwatch = 0, Stopwatch(adapter, device)
+    modules, timer = 0, Timer(adapter, device)
     print("{}", file=answers, flush=True)
     while True:
         job = json.loads(jobs.get())
         try:
-            result = stopwatch.run(job) if "step" in job else run_job(job, adapter, device)
+            result = timer.run(job) if "step" in job else run_job(job, adapter, device)
         except unittest.SkipTest as skip:
             result = Result(Outcome.SKIPPED, str(skip))
         except Exception:
@@ -67,14 +68,16 @@ def _listen(jobs: "queue.Queue[str]") -> None:
 
 def run_job(job: dict[str, Any], adapter: adapters.Adapter, device: torch.device) -> Result:
     if "script" in job:
-        return runner.run_case(scripts.case_in(Path(job["script"])), adapter, device, job["door"])
+        return execution.run_case(
+            scripts.case_in(Path(job["script"])), adapter, device, job["frontend"]
+        )
     holder = getattr(importlib.import_module(job["module"]), job["holder"])
     if not isinstance(holder, type):
-        return runner.run_case(holder.get(job["name"], device), adapter, device)
+        return execution.run_case(holder.get(job["name"], device), adapter, device)
     contract = holder(job["name"])
     contract.adapter, contract.device = adapter, device
     torch.manual_seed(0)
-    return runner.attempt(contract.debug)
+    return execution.attempt(contract.debug)
 
 
 def _damage(device: torch.device) -> str | None:

@@ -8,8 +8,8 @@ import torch
 from refcompiler.conversion.converters.linear import multiply
 from refcompiler.conversion.network import Network
 from refcompiler.conversion.value import Size, Value
-from refcompiler.graphs import aten
-from refcompiler.registry import FLOATS, converter
+from refcompiler.ir.ops import aten
+from refcompiler.support.registry import FLOATS, converter
 
 
 def _check(
@@ -20,7 +20,7 @@ def _check(
     return None if isinstance(query.shape[-1], int) else "the head size is dynamic"
 
 
-@converter(aten.scaled_dot_product_attention.default, dtypes=FLOATS, product=True, check=_check)
+@converter(aten.scaled_dot_product_attention.default, dtypes=FLOATS, is_matmul=True, check=_check)
 def attention(
     net: Network,
     query: Value,

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from refcompiler import symbols
-from refcompiler.conversion.network import MAX_STRIDE, Network
+from refcompiler.conversion.network import Network
 from refcompiler.conversion.value import Size, Value
-from refcompiler.graphs import aten
-from refcompiler.registry import FLOATS, converter
+from refcompiler.conversion.workarounds.table import MAX_STRIDE
+from refcompiler.ir import symbols
+from refcompiler.ir.ops import aten
+from refcompiler.support.registry import FLOATS, converter
 
 _CHANNELS = 8
 
@@ -27,7 +28,7 @@ def _check(x: Any, weight: Any, bias: Any, *geometry: Any) -> str | None:
     return fixed(x.shape[1], weight, geometry)
 
 
-@converter(aten.convolution.default, dtypes=FLOATS, product=True, check=_check)
+@converter(aten.convolution.default, dtypes=FLOATS, is_matmul=True, check=_check)
 def convolution(
     net: Network,
     x: Value,
@@ -47,11 +48,10 @@ def convolution(
         x, weight, shape = x.unsqueeze(-1), weight.unsqueeze(-1), [*shape, 1]
         stride, padding, dilation = [*stride, 1], [*padding, 0], [*dilation, 1]
     [x] = net.accumulated(x)
-    # The transposed layer fails in bfloat16, with a dilation, and in 3-D beside a cast.
-    if transposed and count < 3 and set(dilation) == {1} and x.dtype != torch.bfloat16:
-        result = _apply(
-            net, "deconvolution_nd", x, weight, None, stride_nd=stride, num_groups=groups
-        )
+    is_unusual = count == 3 or set(dilation) != {1} or x.dtype == torch.bfloat16
+    if transposed and not (is_unusual and net.needs("deconvolution")):
+        geometry = {"stride_nd": stride, "dilation_nd": dilation}
+        result = _apply(net, "deconvolution_nd", x, weight, None, num_groups=groups, **geometry)
         # Padding crops the full result, and output padding may reach past its end.
         if any(extra > pad for extra, pad in zip(output_padding, padding, strict=False)):
             result = result.pad([0, 0, *padding], shape, 0)
@@ -66,7 +66,8 @@ def convolution(
         is_thin = count == 2 and groups == 1 and _is_thin(x, weight, stride)
         for axis in range(len(stride)):
             is_patched = stride[axis] >= weight.dims[2 + axis]
-            if stride[axis] > MAX_STRIDE or (is_thin and (axis == 1 or is_patched)):
+            is_long = stride[axis] > MAX_STRIDE and net.needs("long-stride")
+            if is_long or (is_thin and (axis == 1 or is_patched)):
                 window = shape[2 + axis], stride[axis], padding[axis], dilation[axis]
                 x, weight = _unrolled(net, x, weight, 2 + axis, *window)
                 stride[axis], padding[axis], dilation[axis] = 1, 0, 1
@@ -128,7 +129,7 @@ def _apply(
     kernel = net.trt.Weights() if weight.constant is None else weight.constant
     layer = net.add(kind, x, net.shape[1], weight.dims[2:], kernel, shift, **attributes)
     if weight.constant is None:
-        layer.set_input(1, weight.tensor)
+        net.set_input(layer, 1, weight)
     return net.output_of(layer)
 
 

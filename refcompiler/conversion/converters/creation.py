@@ -6,8 +6,8 @@ import torch
 
 from refcompiler.conversion.network import Network
 from refcompiler.conversion.value import Operand, Value
-from refcompiler.graphs import aten
-from refcompiler.registry import NUMBERS, converter
+from refcompiler.ir.ops import aten
+from refcompiler.support.registry import NUMBERS, converter
 
 
 @converter(aten.full.default, aten.full_like.default)

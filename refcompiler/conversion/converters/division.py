@@ -7,8 +7,8 @@ import torch
 from refcompiler.conversion.converters.pointwise import promote, trunc
 from refcompiler.conversion.network import Network
 from refcompiler.conversion.value import Operand, Value
-from refcompiler.graphs import aten
-from refcompiler.registry import converter
+from refcompiler.ir.ops import aten
+from refcompiler.support.registry import converter
 
 _LEAST_EXPONENT = -149  # of float32
 _STEP = 37  # bits that a 26-bit mantissa can gain within int64

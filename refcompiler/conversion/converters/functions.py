@@ -7,8 +7,8 @@ import torch
 
 from refcompiler.conversion.network import Network
 from refcompiler.conversion.value import Operand, Value, product
-from refcompiler.graphs import aten
-from refcompiler.registry import FLOATS, converter
+from refcompiler.ir.ops import aten
+from refcompiler.support.registry import FLOATS, converter
 
 
 def _float32(net: Network, x: Operand) -> Value:

@@ -6,8 +6,8 @@ import torch
 
 from refcompiler.conversion.network import Network
 from refcompiler.conversion.value import Value, product
-from refcompiler.graphs import aten
-from refcompiler.registry import converter
+from refcompiler.ir.ops import aten
+from refcompiler.support.registry import converter
 
 
 @converter(aten.embedding.default)

@@ -4,26 +4,25 @@ from typing import Any
 
 from refcompiler.conversion.network import Network
 from refcompiler.conversion.value import Value
-from refcompiler.graphs import aten
-from refcompiler.registry import FLOATS, converter
+from refcompiler.ir.ops import aten
+from refcompiler.support.registry import FLOATS, converter
 
 
 def multiply(net: Network, left: Value, right: Value, transpose_right: bool = False) -> Value:
     """A batched product of matrices; float32 if `use_fp32_acc` widened it."""
     rank = max(left.rank, right.rank)
     left, right = left.with_rank(rank), right.with_rank(rank)
-    if left.dims[-1] == 1:  # TensorRT-RTX would sum over one term, in a kernel that it gets wrong
+    if left.dims[-1] == 1 and net.needs("matmul-of-one-term"):
         return left * (right.permute([*range(rank - 2), -1, -2]) if transpose_right else right)
-    if left.constant is None and right.constant is None and ("normalized", left) not in net.memo:
-        # A product with a vector becomes an implicit broadcast, which is wrong for `x @ x[0]`.
-        left, right = (x.apart() if 1 in x.dims[-2:] else x for x in (left, right))
+    if right.constant is None and net.needs("matmul-with-vector", left):
+        left, right = (x.fusion_barrier() if 1 in x.dims[-2:] else x for x in (left, right))
     left, right = net.accumulated(left, right)
     operations = net.trt.MatrixOperation
     second = operations.TRANSPOSE if transpose_right else operations.NONE
     return net.layer("matrix_multiply", left, operations.NONE, right, second)
 
 
-@converter(aten.matmul.default, aten.mm.default, aten.bmm.default, dtypes=FLOATS, product=True)
+@converter(aten.matmul.default, aten.mm.default, aten.bmm.default, dtypes=FLOATS, is_matmul=True)
 def matmul(net: Network, x: Value, other: Value) -> Value:
     if min(x.rank, other.rank) > 1:
         return multiply(net, x, other)
@@ -31,7 +30,7 @@ def matmul(net: Network, x: Value, other: Value) -> Value:
     return multiply(net, x.with_rank(max(x.rank, 2)), column).reshape(net.shape)
 
 
-@converter(aten.linear.default, dtypes=FLOATS, product=True)
+@converter(aten.linear.default, dtypes=FLOATS, is_matmul=True)
 def linear(net: Network, x: Value, weight: Value, bias: Value | None) -> Value:
     result = multiply(net, x.with_rank(max(x.rank, 2)), weight.with_rank(2), transpose_right=True)
     if min(x.rank, weight.rank) == 1:
@@ -43,7 +42,7 @@ def _plain_sum(bias: Any, left: Any, right: Any, beta: Any, alpha: Any) -> str |
     return None if beta == alpha == 1 else "scaled by alpha or beta"
 
 
-@converter(aten.addmm.default, dtypes=FLOATS, product=True, check=_plain_sum)
+@converter(aten.addmm.default, dtypes=FLOATS, is_matmul=True, check=_plain_sum)
 def addmm(net: Network, bias: Value, left: Value, right: Value, beta: Any, alpha: Any) -> Value:
     result = multiply(net, left, right)
     return result + bias.to(result.dtype)

@@ -6,9 +6,8 @@ import torch
 
 from refcompiler.conversion.network import Network
 from refcompiler.conversion.value import Operand, Value
-from refcompiler.graphs import aten
-from refcompiler.registry import INTEGERS, converter
-from refcompiler.support import MAX_RANK
+from refcompiler.ir.ops import aten
+from refcompiler.support.registry import INTEGERS, MAX_RANK, converter
 
 
 def _compare(name: str, net: Network, x: Value, other: Operand) -> Value:

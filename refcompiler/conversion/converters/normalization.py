@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 
-from refcompiler.conversion.network import SHORT_REDUCTION, Network
+from refcompiler.conversion.network import Network
 from refcompiler.conversion.value import Value, axes
-from refcompiler.graphs import aten
-from refcompiler.registry import FLOATS, converter
+from refcompiler.conversion.workarounds.table import SHORT_REDUCTION
+from refcompiler.ir.ops import aten
+from refcompiler.support.registry import FLOATS, converter
 
 
 @converter(aten._softmax.default, dtypes=FLOATS)
@@ -16,6 +17,7 @@ def softmax(net: Network, x: Value, dim: int, half_to_float: bool) -> Value:
 
 
 def _fixed_width(x: torch.Tensor, normalized_shape: list[Any], *_: Any) -> str | None:
+    """Checks run before a library is loaded, so "short-reduction" applies here to all of them."""
     fits = all(isinstance(size, int) and size > SHORT_REDUCTION for size in normalized_shape)
     return (
         None if fits else f"TensorRT's layer needs fixed normalized sizes above {SHORT_REDUCTION}"

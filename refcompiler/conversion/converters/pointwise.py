@@ -8,8 +8,8 @@ import torch
 
 from refcompiler.conversion.network import Network
 from refcompiler.conversion.value import Operand, Value
-from refcompiler.graphs import aten
-from refcompiler.registry import FLOATS, NUMBERS, converter
+from refcompiler.ir.ops import aten
+from refcompiler.support.registry import FLOATS, NUMBERS, converter
 
 BOOL = {torch.bool}
 

@@ -10,8 +10,8 @@ from refcompiler.conversion.converters.convolution import fixed, per_dim
 from refcompiler.conversion.converters.pointwise import relu
 from refcompiler.conversion.network import Network
 from refcompiler.conversion.value import Value
-from refcompiler.graphs import aten
-from refcompiler.registry import FLOATS, converter
+from refcompiler.ir.ops import aten
+from refcompiler.support.registry import FLOATS, converter
 
 
 class _Windows:

@@ -8,8 +8,8 @@ import torch
 
 from refcompiler.conversion.network import Network
 from refcompiler.conversion.value import Value, product
-from refcompiler.graphs import aten
-from refcompiler.registry import FLOATS, converter
+from refcompiler.ir.ops import aten
+from refcompiler.support.registry import FLOATS, converter
 
 
 def _dims(x: Value, dim: list[int] | int | None) -> list[int]:

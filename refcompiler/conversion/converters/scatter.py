@@ -9,15 +9,14 @@ from typing import Any
 
 import torch
 
-from refcompiler import symbols
 from refcompiler.conversion.converters.indexing import Selection, integer_indices
 from refcompiler.conversion.converters.pointwise import extremum
 from refcompiler.conversion.converters.reduction import countable, extreme
 from refcompiler.conversion.network import Network
 from refcompiler.conversion.value import Operand, Value, product
-from refcompiler.graphs import aten
-from refcompiler.registry import converter
-from refcompiler.support import MAX_RANK
+from refcompiler.ir import symbols
+from refcompiler.ir.ops import aten
+from refcompiler.support.registry import MAX_RANK, converter
 
 _MAX_COMPARISONS = 1 << 26
 

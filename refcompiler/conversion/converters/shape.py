@@ -4,8 +4,9 @@ from typing import Any
 
 from refcompiler.conversion.network import Network
 from refcompiler.conversion.value import Operand, Size, Value
-from refcompiler.graphs import aten
-from refcompiler.registry import FLOATS, converter
+from refcompiler.conversion.workarounds.producers import TRANSPOSE
+from refcompiler.ir.ops import aten
+from refcompiler.support.registry import FLOATS, converter
 
 
 @converter(
@@ -100,10 +101,10 @@ def split(net: Network, x: Value, sizes: Any, dim: int) -> list[Value]:
 @converter(aten.cat.default)
 def cat(net: Network, tensors: list[Value], dim: int) -> Value:
     parts = [x.to(net.dtype) for x in tensors]
-    # TensorRT-RTX lets a convolution write straight into the result, wrongly if an image is split.
-    may_split_images = dim % parts[0].rank > 1 or "transpose" in net.kinds
-    if may_split_images and net.kinds & {"convolution_nd", "deconvolution_nd", "pooling_nd"}:
-        parts = [x.apart() for x in parts]
+    # After a transpose, any dimension may be an image's height or width.
+    may_join_images = dim % parts[0].rank > 1 or any(x.producer.follows([TRANSPOSE]) for x in parts)
+    if may_join_images and net.needs("image-concatenation", *parts):
+        parts = [x.fusion_barrier() for x in parts]
     return net.concatenate(parts, dim)
 
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from refcompiler import symbols
 from refcompiler.conversion.converters.reduction import countable
 from refcompiler.conversion.network import Network
 from refcompiler.conversion.value import Size, Value, axes
-from refcompiler.graphs import aten
-from refcompiler.registry import converter
+from refcompiler.ir import symbols
+from refcompiler.ir.ops import aten
+from refcompiler.support.registry import converter
 
 _MAX_K = 3840
 
@@ -31,7 +31,7 @@ def topk(net: Network, x: Value, k: Size, dim: int, largest: bool, *_: Any) -> l
     def best(keys: Value) -> list[Value]:
         layer = net.add("topk", keys, operation, k if isinstance(k, int) else 1, axes(x, [dim]))
         if isinstance(k, Value):
-            layer.set_input(1, k.to(torch.int32).tensor)
+            net.set_input(layer, 1, k.to(torch.int32))
         return [Value(net, layer.get_output(index)) for index in range(2)]
 
     if x.dtype.is_floating_point:

@@ -10,11 +10,11 @@ from importlib import resources
 from pathlib import Path
 
 from refcompiler.files import replace_file
-from refcompiler.testing import summary
-from refcompiler.testing.merging import Content, identity
+from refcompiler.testing.benchmark import tables
+from refcompiler.testing.benchmark.runs import Run
 from refcompiler.testing.outcomes import Outcome
-from refcompiler.testing.timing import tables
-from refcompiler.testing.timing.runs import Run
+from refcompiler.testing.results import summary
+from refcompiler.testing.results.merging import Content, identity
 
 
 def labels(reports: Sequence[Content]) -> list[str]:
@@ -64,7 +64,7 @@ def write(path: Path, reports: Sequence[Content], benchmarks: Sequence[Run] = ()
 
 
 def _timings(run: Run) -> dict[str, object]:
-    names = tables.contestants(run.rows)
+    names = tables.variants(run.rows)
     return {
         "title": f"{run.machine.get('hardware')}, {run.time:%Y-%m-%d}",
         "contestants": names,

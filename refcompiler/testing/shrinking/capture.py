@@ -9,9 +9,9 @@ import torch
 from torch.fx import GraphModule
 
 from refcompiler.testing.adapters import TORCH_COMPILE, DynamoBackend, Request
+from refcompiler.testing.adapters.literals import literal
 from refcompiler.testing.cases import Case
-from refcompiler.testing.literals import literal
-from refcompiler.testing.runner import fresh_dynamo
+from refcompiler.testing.runner.execution import fresh_dynamo
 from refcompiler.testing.shrinking.program import Program, Step, copy
 
 

@@ -14,14 +14,14 @@ import torch
 from tqdm import tqdm
 
 from refcompiler.errors import RefCompilerError, first_line
-from refcompiler.testing import catalog
 from refcompiler.testing.cases import Cases
-from refcompiler.testing.isolation import Worker
 from refcompiler.testing.outcomes import Outcome, Result
+from refcompiler.testing.runner import catalog
+from refcompiler.testing.runner.isolation import Worker
+from refcompiler.testing.runner.target import Target
 from refcompiler.testing.shrinking import random_graphs, scripts, search
 from refcompiler.testing.shrinking.capture import programs_of
 from refcompiler.testing.shrinking.program import Program
-from refcompiler.testing.target import Target
 
 _FUZZED_DTYPES = [
     *[torch.float32] * 3,
@@ -54,9 +54,9 @@ def shrink_case(name: str, target: Target, path: Path, timeout: float, seconds: 
         except Exception as error:
             raise CannotShrink(f"Dynamo cannot capture the case: {first_line(error)}") from error
         # A crash or a hang does not say through which door it came.
-        doors = [failure.door] if failure.door else target.adapter.doors
-        for door, program in itertools.product(doors, filter(search.is_sound, programs)):
-            setting = scripts.Setting(target, door, case.options, f"the case {entry.id}")
+        frontends = [failure.frontend] if failure.frontend else target.adapter.doors
+        for frontend, program in itertools.product(frontends, filter(search.is_sound, programs)):
+            setting = scripts.Setting(target, frontend, case.options, f"the case {entry.id}")
             trials = search.Trials(worker, setting, timeout)
             if search.is_same_fault(result := trials.run(program), failure):
                 print(_finish(program, result, trials, path, deadline, quiet=False))
@@ -88,8 +88,8 @@ def fuzz(
                 seed = next(pending, None)
             if seed is None:
                 return
-            door = target.adapter.doors[seed % len(target.adapter.doors)]
-            setting = scripts.Setting(target, door, {}, f"the random graph of seed {seed}")
+            frontend = target.adapter.doors[seed % len(target.adapter.doors)]
+            setting = scripts.Setting(target, frontend, {}, f"the random graph of seed {seed}")
             trials = search.Trials(worker, setting, timeout)
             program = random_graphs.generate(seed, target.device, dtypes)
             # Graphs are drawn on the CPU, and eager may lack one of their kernels on the device.

@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
+
+from refcompiler.torch_compat import pytree
 
 Values = Mapping[str, Any]
 

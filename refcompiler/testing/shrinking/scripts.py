@@ -12,15 +12,15 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils import _pytree as pytree
 
 from refcompiler.files import replace_file
 from refcompiler.testing.adapters import EXPORT
+from refcompiler.testing.adapters.literals import literal
 from refcompiler.testing.cases import Case, Guarded, Random
-from refcompiler.testing.literals import literal
 from refcompiler.testing.outcomes import Result
+from refcompiler.testing.runner.target import Target
 from refcompiler.testing.shrinking.program import Program
-from refcompiler.testing.target import Target
+from refcompiler.torch_compat import pytree
 
 _INLINE_ELEMENTS = 2000  # more go in a file beside the script
 _UNMEASURED_TOLERANCE = 0.01
@@ -100,7 +100,7 @@ class Setting:
     """How a program is to be compiled."""
 
     target: Target
-    door: str
+    frontend: str
     options: Mapping[str, Any]
     origin: str  # the case or the seed that it came from
 
@@ -190,17 +190,18 @@ def _tolerance(result: Result | None) -> float:
 def _compile_source(setting: Setting) -> str:
     target = setting.target
     try:
-        source = target.adapter.script(setting.door, setting.options)
+        source = target.adapter.script(setting.frontend, setting.options)
     except NotImplementedError:
         given = literal(target.adapter.backend_options)
         return (
             "from refcompiler.testing import adapters  # this adapter has no `script`\n\n"
             f"adapter = adapters.load({target.backend!r}, {given})\n"
-            f"request = adapters.Request({setting.door!r}, model, args, {{}}, options=OPTIONS)\n"
+            f"request = adapters.Request({setting.frontend!r}, model, args, {{}},"
+            " options=OPTIONS)\n"
             "return adapter.compile(request).run"
         )
     export = "model = torch.export.export(model, args, dynamic_shapes=dynamic_shapes(args))\n"
-    return export * (setting.door == EXPORT) + source
+    return export * (setting.frontend == EXPORT) + source
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
-from torch.utils import _pytree as pytree
 
-from refcompiler.testing.isolation import Worker
 from refcompiler.testing.outcomes import Outcome, Result
+from refcompiler.testing.runner.isolation import Worker
 from refcompiler.testing.shrinking import scripts
 from refcompiler.testing.shrinking.program import Program
+from refcompiler.torch_compat import pytree
 
 _CLEAR_EXCESS = 3  # error over bound
 
@@ -30,7 +30,7 @@ class Trials:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder) / "trial.py"
             scripts.write(path, program, self.setting)
-            job = {"script": str(path), "door": self.setting.door}
+            job = {"script": str(path), "frontend": self.setting.frontend}
             return self._worker.run(job, self._timeout)[0]
 
     def fails_alone(self, script: Path) -> bool:
@@ -56,7 +56,7 @@ def is_same_fault(result: Result, original: Result) -> bool:
 
 
 def _error_type(result: Result) -> str:
-    return result.message.partition("\n")[0].removeprefix(f"[{result.door}] ").partition(":")[0]
+    return result.message.partition("\n")[0].removeprefix(f"[{result.frontend}] ").partition(":")[0]
 
 
 def _excess(result: Result) -> float:

@@ -1,0 +1,1 @@
+"""Chains of ops that compilers rewrite together."""

@@ -1,0 +1,1 @@
+"""Whole models, small and with random weights."""

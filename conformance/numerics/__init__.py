@@ -1,0 +1,1 @@
+"""Dtypes, special values, and sizes at which rounding or indexing goes wrong."""

@@ -1,0 +1,1 @@
+"""Which ops run in accelerated segments, under Torch-TensorRT's options."""

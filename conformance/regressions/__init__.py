@@ -1,0 +1,1 @@
+"""Cases modelled on public bug reports."""

@@ -1,0 +1,1 @@
+"""What a call means beyond its values: aliasing, mutation, shapes and state."""

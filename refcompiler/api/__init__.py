@@ -1,0 +1,1 @@
+"""The public functions, which the top-level package exports."""

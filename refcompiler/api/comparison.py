@@ -1,0 +1,107 @@
+"""`compare_layers`: finds the first place where a compiled model parts from eager."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from refcompiler import pipeline
+from refcompiler.autocast import planning
+from refcompiler.calibration import batches
+from refcompiler.errors import OptionError
+from refcompiler.export import exported, tracing
+from refcompiler.ir import graphs
+from refcompiler.ir.precision_report import short_name
+from refcompiler.options.settings import Settings, calibration_loader
+from refcompiler.tuning import accuracy, budget
+
+
+class Layer(NamedTuple):
+    name: str
+    op: str
+    module: str
+    source: str  # "file:line"
+    dtype: torch.dtype
+    error: float  # relative to eager, errors carried in from earlier layers included
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    layers: list[Layer]
+    threshold: float
+    executor: str
+
+    @property
+    def first_loss(self) -> Layer | None:
+        """The first layer whose error is above the threshold."""
+        return next((layer for layer in self.layers if layer.error > self.threshold), None)
+
+    def __str__(self) -> str:
+        first = self.first_loss
+        if first is None:
+            verdict = f"No layer is further than {self.threshold:g} from eager"
+        else:
+            where = ", ".join(filter(None, (first.module, first.source)))
+            verdict = f"Accuracy is first lost at {first.name} ({where}): error {first.error:.3g}"
+        width = max((len(layer.name) for layer in self.layers), default=0)
+        lines = [
+            f"{'>' if layer is first else ' '} {layer.name:{width}}  {short_name(layer.dtype):8}  "
+            f"{layer.error:9.2e}  {layer.module}"
+            for layer in self.layers
+        ]
+        return "\n".join([f"{verdict}, on the {self.executor} executor", *lines])
+
+
+def compare_layers(
+    module: Any,
+    inputs: Any = None,
+    *,
+    kwarg_inputs: Mapping[str, Any] | None = None,
+    threshold: float = 1e-2,
+    **options: Any,
+) -> Comparison:
+    """Compile with every float value as an output, and compare each with eager's on `inputs`.
+
+    The arguments are those of `compile`, with real tensors for inputs.
+    """
+    settings = Settings.from_options(options)
+    program = exported.capture(
+        module, tracing.gather_examples(inputs, None, kwarg_inputs), settings.device
+    )
+    examples = program.examples
+    if examples is None:
+        raise OptionError("compare_layers needs example tensors, not Inputs")
+    data = batches.source(calibration_loader(options), program)
+    planned = pipeline.Compilation(program, settings, data).run(through=pipeline.plan_precisions)
+    if settings.autocast_tolerance is not None and data is not None:
+        planned.plan = budget.search(planned, data).plan
+    graph = planned.functional.graph
+    graphs.remove_dead_code(graph)
+    nodes = [
+        node
+        for node in graph.nodes
+        if node.op == "call_function"
+        and torch.is_tensor(graphs.value(node))
+        and planning.floats_in([node])
+    ]
+    graph.output_node().args = ((tuple(nodes), graphs.outputs(graph)[1]),)
+    # With a plan, even an empty one, later passes work on a copy. The original is the reference.
+    plan = planned.plan or planning.Plan(torch.float16, {}, keeps_output_dtypes=False)
+    planned.plan = dataclasses.replace(plan, keeps_output_dtypes=False)
+    compiled = planned.run().module
+    [errors] = accuracy.errors(planned, compiled, lambda: [examples])
+    copies = [x.clone() if torch.is_tensor(x) else x for x in examples]
+    values = compiled.run(copies, compiled.check(copies))
+    layers = [
+        Layer(
+            graphs.origin_name(node),
+            graphs.op_name(node),
+            graphs.module_path(node),
+            graphs.source_line(node),
+            value.dtype,
+            error,
+        )
+        for node, value, error in zip(nodes, values, errors, strict=True)
+    ]
+    return Comparison(layers, threshold, compiled.executor)

@@ -1,0 +1,124 @@
+"""`save` and `load`."""
+
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from refcompiler import pipeline
+from refcompiler.errors import (
+    OptionError,
+    RefCompilerError,
+    StorageError,
+    TensorRTError,
+    first_line,
+    out_of_memory,
+    warn,
+)
+from refcompiler.export import exported, tracing
+from refcompiler.options.settings import Settings
+from refcompiler.runtime import assembly
+from refcompiler.runtime.module import CompiledModule
+from refcompiler.runtime.runtime_cache import RuntimeCache
+from refcompiler.storage import container, engines, manifest
+
+_KIND = "refcompiler module"
+_TORCH_TENSORRT_ONLY = ("output_format", "retrace", "dynamic_shapes", "pickle_protocol")
+
+
+def save(
+    compiled: Any,
+    path: str | os.PathLike[str],
+    *,
+    inputs: Any = None,
+    arg_inputs: Any = None,
+    kwarg_inputs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> None:
+    """Write a compiled module to one file, which holds its graph, weights and engines.
+
+    No inputs are needed. Any that are given, as for Torch-TensorRT, must fit the module.
+    """
+    module = exported_module(compiled, "save")
+    for name in options:
+        if name not in _TORCH_TENSORRT_ONLY:
+            raise OptionError(f"save has no option {name!r}")
+        warn(f"refcompiler has one file format, so Torch-TensorRT's {name} has no effect")
+    if (examples := tracing.gather_examples(inputs, arg_inputs, kwarg_inputs)) is not None:
+        assert module.convention.call is not None
+        exported.check_examples(
+            module.convention.signature, module.convention.call.flatten(*examples)
+        )
+    blobs = container.Blobs()
+    try:
+        content = manifest.encode(module, blobs)
+    except (ValueError, StorageError) as error:
+        raise StorageError(f"the module cannot be saved: {error}") from None
+    content["engines"] = engines.encode(module.body, blobs)
+    content["library"] = engines.library_name(module.device) if module.summary.segments else None
+    container.write(_path(path), _KIND, content, blobs)
+
+
+def load(
+    path: str | os.PathLike[str], *, device: Any = None, trusted_ops: Collection[str] = ()
+) -> CompiledModule:
+    """Read what `save` wrote. It unpickles nothing, and imports nothing.
+
+    Args:
+        device: where to run; by default the current GPU, or with none the CPU.
+        trusted_ops: the custom ops that the file may call, as "mylib" or "mylib.myop".
+    """
+    target = tracing.choose_device([], []) if device is None else Settings.parse("device", device)
+    trusted = [trusted_ops] if isinstance(trusted_ops, str) else trusted_ops
+    if not isinstance(trusted, Collection) or not all(isinstance(name, str) for name in trusted):
+        raise OptionError(f"trusted_ops must be names, such as ['mylib'], not {trusted_ops!r}")
+    content, blobs = container.read(_path(path), _KIND)
+    try:
+        with pipeline.plain_torch(target):
+            names = [name.replace("::", ".") for name in trusted]
+            return _restore(content, blobs, target, names)
+    except torch.OutOfMemoryError as error:
+        raise out_of_memory(f"loading {path}", error) from None
+    except TensorRTError:
+        raise
+    except RefCompilerError as error:
+        raise StorageError(f"cannot load {path}: {error}") from None
+    except Warning:  # one that the caller has turned into an error
+        raise
+    except Exception as error:  # the checksums hold, so whatever wrote the file is at fault
+        raise StorageError(f"cannot load {path}: it is malformed ({first_line(error)})") from error
+
+
+def _restore(
+    content: Any, blobs: container.Blobs, device: torch.device, trusted: Collection[str]
+) -> CompiledModule:
+    parts = manifest.decode(content, blobs, device, trusted)
+    runtime_cache, stored = engines.decode(content["engines"], blobs)
+    if parts.summary.segments and content["library"] != (here := engines.library_name(device)):
+        warn(f"the engines were built by {content['library']}, so {here} builds them again")
+        runtime_cache, stored = RuntimeCache(), {}
+    ranges, settings = parts.convention.signature.ranges, parts.settings
+    summary = assembly.build_segments(
+        parts.body, parts.summary, ranges, settings, runtime_cache, stored
+    )
+    assembly.prepare_for_pytorch(parts.body)
+    return CompiledModule(parts.convention, parts.body, summary, parts.precisions, settings)
+
+
+def exported_module(compiled: Any, action: str) -> CompiledModule:
+    if not isinstance(compiled, CompiledModule) or compiled.convention.call is None:
+        raise OptionError(
+            f"{action} takes what refcompiler.compile returns on the export path, not "
+            f"{type(compiled).__name__}; torch.compile's graphs cannot stand without the model"
+        )
+    if compiled.settings.dryrun:
+        raise OptionError(f"{action} needs engines, and a dry run built none")
+    return compiled
+
+
+def _path(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike) or not Path(path).name:
+        raise OptionError(f"expected a file's path, not {path!r}")
+    return Path(path)

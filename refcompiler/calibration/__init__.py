@@ -1,0 +1,1 @@
+"""Runs a model on sample data, to find the magnitudes that autocast has to allow for."""

@@ -1,0 +1,63 @@
+"""Records which layer makes each tensor of a network, and what that layer's inputs come from."""
+
+import dataclasses
+from collections.abc import Collection, Iterator
+from typing import Any
+
+# Stands in a producer's `upstream` for a shuffle layer that reorders dimensions.
+TRANSPOSE = "TRANSPOSE"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Producer:
+    kind: str  # the name of a `LayerType`, or "INPUT"
+    layer: Any = None  # the `ILayer`, if there is one
+    inputs: tuple["Producer", ...] = dataclasses.field(default=(), repr=False)
+    upstream: frozenset[str] = frozenset()  # its kind, and that of each layer that its data passed
+
+    def follows(self, kinds: Collection[str]) -> bool:
+        """Whether the data came through a layer of one of these kinds, however long ago."""
+        return not self.upstream.isdisjoint(kinds)
+
+    def chain(self, through: Collection[str]) -> Iterator["Producer"]:
+        """This producer, and then the one before it for as long as their kind is in `through`."""
+        producer = self
+        yield producer
+        while producer.kind in through:
+            producer = producer.inputs[0]
+            yield producer
+
+
+INPUT, CONSTANT = Producer("INPUT"), Producer("CONSTANT")
+
+
+class Producers:
+    def __init__(self, trt: Any) -> None:
+        # Some layers, such as activations, hide this property behind a `type` of their own.
+        self._type_of = trt.ILayer.type.fget
+        self._by_tensor: dict[str, Producer] = {}
+
+    def record(self, layer: Any) -> None:
+        """Call it when a layer is added, and again whenever it is given another input."""
+        kind = self._type_of(layer).name
+        tensors = map(layer.get_input, range(layer.num_inputs))
+        inputs = tuple(self.of(tensor) for tensor in tensors if tensor is not None)
+        upstream = {kind}
+        if kind != "SHAPE":  # which reads none of its input's data
+            upstream.update(*(producer.upstream for producer in inputs))
+        if kind == "SHUFFLE" and _transposes(layer):
+            upstream.add(TRANSPOSE)
+        producer = Producer(kind, layer, inputs, frozenset(upstream))
+        for index in range(layer.num_outputs):
+            self._by_tensor[layer.get_output(index).name] = producer
+
+    def of(self, tensor: Any) -> Producer:
+        return self._by_tensor.get(tensor.name, INPUT)
+
+    def __iter__(self) -> Iterator[Producer]:
+        return iter(self._by_tensor.values())
+
+
+def _transposes(shuffle: Any) -> bool:
+    rank = len(shuffle.get_input(0).shape)
+    return list(shuffle.first_transpose)[:rank] != list(range(rank))

@@ -1,0 +1,136 @@
+"""The known faults of TensorRT libraries, and the workaround for each.
+
+TensorRT-RTX builds all these networks without complaint, and most then give wrong results. They
+were found with version 1.6. A version stays listed until it is shown to be free of the fault.
+
+A fusion barrier, which several workarounds use, is a gather of every element. It changes no
+value, but TensorRT does not fuse the layers on either side of it.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+from packaging.specifiers import SpecifierSet
+
+from refcompiler.conversion.workarounds.producers import Producer
+
+MAX_STRIDE = 8  # of a convolution
+SHORT_REDUCTION = 7  # the most elements for which a reduction counts as short
+
+_EVERY_RTX = {"tensorrt_rtx": ">=1.0"}
+_CONVOLUTIONS = ("CONVOLUTION", "DECONVOLUTION")
+_FLOATS = ("FLOAT", "HALF", "BF16")
+
+
+@dataclasses.dataclass(frozen=True)
+class Workaround:
+    fault: str
+    remedy: str
+    # Whether a value is at risk, from the layers that produce it.
+    applies_to: Callable[[Producer], bool] = lambda producer: True
+    # The versions that have the fault, by the name of the library's package.
+    versions: Mapping[str, str] = dataclasses.field(default_factory=lambda: _EVERY_RTX)
+
+
+def _merged_with(producer: Producer, kind: str) -> list[Producer]:
+    """The layers of a kind that are right before a value, but for reshapes and casts."""
+    return [each for each in producer.chain(through=("SHUFFLE", "CAST")) if each.kind == kind]
+
+
+def _cast_types(cast: Producer) -> tuple[str, str]:
+    return cast.layer.get_input(0).dtype.name, cast.layer.get_output(0).dtype.name
+
+
+def _is_activated_matmul(producer: Producer) -> bool:
+    return any(
+        each.layer.type.name not in ("SIGMOID", "TANH") and each.follows(["MATRIX_MULTIPLY"])
+        for each in _merged_with(producer, "ACTIVATION")
+    )
+
+
+def _is_rounded_matmul(producer: Producer) -> bool:
+    casts = _merged_with(producer, "CAST")
+    types = [_cast_types(x) for x in casts if x.follows(["MATRIX_MULTIPLY", *_CONVOLUTIONS])]
+    return any(old in _FLOATS and new not in ("FLOAT", "BOOL") for old, new in types)
+
+
+def _is_cast_taken_for_exact(producer: Producer) -> bool:
+    return any(
+        (old in ("INT32", "INT64") and new in _FLOATS) or {old, new} == {"HALF", "BF16"}
+        for old, new in map(_cast_types, _merged_with(producer, "CAST"))
+    )
+
+
+WORKAROUNDS = {
+    "implicit-broadcast": Workaround(
+        "Ahead of a reduction, an implicitly broadcast `x[..., :1]` is read as `x`. "
+        "`mask & False` fails to build.",
+        "Broadcast explicitly, which costs no kernel.",
+    ),
+    "short-reduction": Workaround(
+        "A softmax or a norm over fewer than 8 elements becomes such a broadcast.",
+        "Write it out in elementwise ops and reductions.",
+    ),
+    "matmul-with-vector": Workaround(
+        "A matmul with a vector becomes such a broadcast, which is wrong for `x @ x[0]`.",
+        "Put a fusion barrier before the vector, unless an operand is constant or a softmax.",
+        lambda left: left.kind not in ("CONSTANT", "SOFTMAX"),
+    ),
+    "matmul-of-one-term": Workaround(
+        "A matmul with an inner size of 1, fused with other reductions, reads a wrong operand.",
+        "Multiply elementwise.",
+    ),
+    "reversal-of-one-element": Workaround(
+        "A slice that reverses one element is moved above the reduction that made it.",
+        "Give that dimension a stride of 1.",
+    ),
+    "strided-slice": Workaround(
+        "A slice with a step is moved above a reduction, and there goes out of bounds: "
+        "`x.mean(1, True)[..., ::2]`.",
+        "Gather instead, if the value comes from a reduction or a matmul.",
+        lambda producer: producer.follows(["REDUCE", "MATRIX_MULTIPLY"]),
+    ),
+    "filling-slice": Workaround(
+        "A slice that pads, between two convolutions, gives wrong values.",
+        "Pad with a gather and a select.",
+    ),
+    "image-concatenation": Workaround(
+        "A convolution writes wrongly into a concatenation along the height or the width.",
+        "Put a fusion barrier before each part, if one comes from a convolution or a pooling.",
+        lambda producer: producer.follows([*_CONVOLUTIONS, "POOLING"]),
+    ),
+    "lost-bias": Workaround(
+        "`relu(linear(x)) * y` loses the bias, and so does GELU.",
+        "Put a fusion barrier after the activation.",
+        _is_activated_matmul,
+    ),
+    "lost-second-cast": Workaround(
+        "Of two casts after a matmul or a convolution, the second is lost.",
+        "Put a fusion barrier between them.",
+        _is_rounded_matmul,
+    ),
+    "lost-first-cast": Workaround(
+        "The first of two casts is dropped although it rounds: from an integer to a float, or "
+        "between float16 and bfloat16.",
+        "Put a fusion barrier between them.",
+        _is_cast_taken_for_exact,
+    ),
+    "long-stride": Workaround(
+        "A convolution with a stride above 8 reads the wrong pixels.",
+        "Gather each window into channels, and use a stride of 1.",
+    ),
+    "deconvolution": Workaround(
+        "A deconvolution fails in bfloat16, with a dilation, and in 3-D beside a cast.",
+        "Write it as a plain convolution.",
+    ),
+}
+
+
+def needed_by(package: str, version: str) -> dict[str, Workaround]:
+    """The workarounds for one version of a library, by name."""
+    return {
+        name: workaround
+        for name, workaround in WORKAROUNDS.items()
+        if package in workaround.versions
+        and SpecifierSet(workaround.versions[package]).contains(version, prereleases=True)
+    }

@@ -1,0 +1,112 @@
+"""Symbolic sizes, as the SymPy expressions that `torch.export` attaches to a graph."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from refcompiler.torch_compat import pytree, sympy_functions
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class Range(NamedTuple):
+    """The least, the usual and the greatest value of a size."""
+
+    min: int
+    opt: int
+    max: int
+
+
+Ranges = Mapping[sympy.Symbol, Range]
+
+
+def expression(size: Any) -> sympy.Basic:
+    """A plain or symbolic number as SymPy."""
+    return size.node.expr if isinstance(size, SYMBOLIC) else sympy.sympify(size)
+
+
+def hint(size: int | torch.SymInt) -> int:
+    """The value that a size had in the example, read without constraining the size."""
+    return int(size.node.hint or 0) if isinstance(size, torch.SymInt) else size
+
+
+def largest(size: int | torch.SymInt) -> float:
+    """An upper bound on a size; infinity if the graph has none."""
+    if not isinstance(size, torch.SymInt):
+        return size
+    bound = size.node.shape_env.bound_sympy(size.node.expr).upper
+    return int(bound) if bound.is_Integer else math.inf
+
+
+def is_empty(tensor: torch.Tensor) -> bool:
+    """Whether a tensor has no elements, whatever the input."""
+    return any(same_size(size, 0) for size in tensor.shape)
+
+
+def same_size(left: Any, right: Any) -> bool:
+    """Whether two sizes are equal for every input."""
+    return bool(expression(left) == expression(right))
+
+
+def expressions_in(values: Any) -> Iterator[sympy.Basic]:
+    """The symbolic numbers and tensor sizes in a nest of values."""
+    for value in pytree.tree_leaves(values):
+        for size in value.shape if isinstance(value, torch.Tensor) else [value]:
+            if isinstance(size, SYMBOLIC):
+                yield size.node.expr
+
+
+def symbols_in(values: Any) -> set[sympy.Symbol]:
+    return {symbol for found in expressions_in(values) for symbol in found.free_symbols}
+
+
+def depends_on_data(values: Any) -> bool:
+    """Whether any size in the values is known only once the graph has run."""
+    return any(free_unbacked_symbols(found) for found in expressions_in(values))
+
+
+def linear_form(size: sympy.Basic) -> tuple[sympy.Symbol, int, int] | None:
+    """`(s, a, b)` if the size is `a * s + b`, so that `s` can be recovered from it."""
+    offset, term = size.as_coeff_Add()
+    factor, symbol = term.as_coeff_Mul()
+    if symbol.is_Symbol and factor.is_Integer and offset.is_Integer:
+        return symbol, int(factor), int(offset)
+    return None
+
+
+def in_integers(size: sympy.Basic) -> sympy.Basic:
+    """`int(n * 1.5)` as `3 * n // 2`, for a factor so short that the product is exact."""
+
+    def rewrite(scaled: sympy.Basic) -> sympy.Basic:
+        factor, rest = scaled.as_coeff_Mul()
+        top, bottom = float(factor).as_integer_ratio()
+        is_short = top > 0 and max(top, bottom) <= 1024
+        if is_short and isinstance(rest, sympy_functions.ToFloat) and rest.args[0].is_nonnegative:
+            return sympy_functions.FloorDiv(top * rest.args[0], bottom)
+        return sympy_functions.TruncToInt(scaled)
+
+    return size.replace(sympy_functions.TruncToInt, rewrite)
+
+
+def only_excludes_one(guard: sympy.Basic) -> bool:
+    """Whether a guard just records PyTorch's habit of tracing as if no size were 1."""
+    if not isinstance(guard, sympy.Rel):
+        return False
+    return (guard.canonical.rel_op, guard.canonical.rhs) in {("!=", 1), (">", 1), (">=", 2)} or (
+        guard.rel_op == "!=" and 1 in guard.args
+    )
+
+
+def evaluate(size: sympy.Basic, values: Mapping[sympy.Symbol, int]) -> Any:
+    return size.xreplace({symbol: sympy.Integer(values[symbol]) for symbol in size.free_symbols})
+
+
+def profile(sizes: Iterable[Any], ranges: Ranges) -> list[tuple[int, ...]]:
+    """The min, opt and max shape of a tensor with these sizes."""
+    points = [{symbol: bounds[index] for symbol, bounds in ranges.items()} for index in range(3)]
+    columns = [[int(evaluate(expression(size), point)) for point in points] for size in sizes]
+    return [tuple(map(pick, columns)) for pick in (min, lambda column: column[1], max)]

@@ -1,0 +1,206 @@
+"""Rewrites in-place ops as pure ones, leaving every other node as it is."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from refcompiler import support
+from refcompiler.ir import graphs, ops, symbols
+from refcompiler.ir.functional import FunctionalGraph
+from refcompiler.ir.ops import aten
+from refcompiler.ir.program import Program
+from refcompiler.lowering import subgraphs
+from refcompiler.lowering.subgraphs import SubgraphTracer
+from refcompiler.options.settings import Settings
+from refcompiler.torch_compat import OpOverload, schema
+
+# These update their running statistics without saying so in their schemas.
+_STATISTICS = {
+    aten.batch_norm.default: "training",
+    aten.native_batch_norm.default: "training",
+    aten.instance_norm.default: "use_input_stats",
+}
+
+# The in-place ops that models are full of. Tracing each is slow where sizes are symbolic.
+_COMMON = ops.family(
+    "add_ sub_ mul_ div_ relu_ silu_ hardswish_ hardsigmoid_ hardtanh_ leaky_relu_"
+)
+
+
+def written(node: Node) -> list[Node]:
+    """The arguments whose elements a node changes."""
+    if not isinstance(node.target, OpOverload):
+        return []
+    if node.target in _STATISTICS:
+        given = graphs.arguments(node)
+        names = ["running_mean", "running_var"] if given[_STATISTICS[node.target]] else []
+    elif subgraphs.is_mutable(node):
+        given = graphs.arguments(node)
+        parameters = schema(node.target).arguments
+        names = [p.name for p in parameters if p.alias_info and p.alias_info.is_write]
+    else:
+        return []
+    found: list[Node] = []
+    map_arg([given[name] for name in names], found.append)
+    return found
+
+
+def shared_constants(program: Program) -> list[Node]:
+    """The constants that the model writes to or returns, directly or through a view."""
+    tracer = SubgraphTracer(program.fake_mode)
+    exposed = [target for node in program.graph.nodes for target in written(node)]
+    roots = map(tracer.root, exposed + program.graph.output_node().all_input_nodes)
+    return [node for node in roots if node.op == "get_attr"]
+
+
+def functionalize(source: Graph, tracer: SubgraphTracer, settings: Settings) -> FunctionalGraph:
+    for node in list(source.nodes):
+        _replace_in_place_view(node)
+        _separate_views(node, tracer)
+    if not any(written(node) for node in source.nodes):
+        source.output_node().args = ((graphs.outputs(source), ()),)
+        return FunctionalGraph(source, [], [])
+    return _Functionalizer(source, tracer, settings).run()
+
+
+def _replace_in_place_view(node: Node) -> None:
+    """`x.unsqueeze_(0)` changes no element, and later nodes already read its result."""
+    if isinstance(node.target, OpOverload) and torch.Tag.inplace_view in node.target.tags:
+        view = _out_of_place(node.target)
+        if view is not None and ops.is_view(view):
+            node.target = view
+
+
+def _separate_views(node: Node, tracer: SubgraphTracer) -> None:
+    """Take apart an op such as `broadcast_tensors`, so that each view has one parent."""
+    operands = node.all_input_nodes
+    if not graphs.used_results(node) or len(graphs.tensors_in(graphs.value(operands))) < 2:
+        return
+    if tracer.viewed(node) and not symbols.depends_on_data(graphs.value(node)):
+        parts = tracer.trace(subgraphs.call(node), operands)
+        with node.graph.inserting_before(node):
+            results = graphs.inline(node.graph, parts, operands, node)
+        for reader in list(node.users):
+            reader.replace_all_uses_with(results[reader.args[1]])
+            node.graph.erase_node(reader)
+        node.graph.erase_node(node)
+
+
+@functools.cache
+def _out_of_place(op: OpOverload) -> OpOverload | None:
+    """`aten.add.Tensor` for `aten.add_.Tensor`."""
+
+    def parameters(overload: OpOverload) -> list[tuple[str, str]]:
+        return [(p.name, str(p.type)) for p in schema(overload).arguments]
+
+    name = op.overloadpacket.__name__
+    packet = getattr(aten, name[:-1], None) if op.namespace == "aten" and name[-1] == "_" else None
+    twins = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return next((twin for twin in twins if parameters(twin) == parameters(op)), None)
+
+
+def _plain_twin(node: Node) -> OpOverload | None:
+    """The pure op that computes just what an in-place one writes, if that needs no tracing."""
+    dtypes = {tensor.dtype for tensor in graphs.tensors_in(graphs.value(node.all_input_nodes))}
+    if node.target in _COMMON and len(dtypes) == 1:
+        return _out_of_place(node.target)
+    return None
+
+
+class _Functionalizer:
+    """Each write makes a new version of a root tensor; views of it are then taken afresh."""
+
+    def __init__(self, source: Graph, tracer: SubgraphTracer, settings: Settings) -> None:
+        self.source, self.tracer, self.settings = source, tracer, settings
+        self.graph = Graph()
+        self.copies: dict[Node, Any] = {}
+        self.parents: dict[Node, Node] = {}  # view -> what it views
+        self.views: dict[Node, list[Node]] = {}  # root -> its views that have a current copy
+        self.traces: dict[Hashable, Graph] = {}
+
+    def run(self) -> FunctionalGraph:
+        for node in list(self.source.nodes):
+            targets = written(node)
+            returned = self._returned_argument(node, targets)
+            if returned is not None:
+                node.replace_all_uses_with(returned)
+            elif not targets and (parent := self.tracer.viewed(node)):
+                self.parents[node] = parent
+        roots = {self._chain(target)[0] for node in self.source.nodes for target in written(node)}
+        inputs = graphs.placeholders(self.source)
+        weights = [node for node in self.source.find_nodes(op="get_attr") if node in roots]
+        for node in inputs + weights:
+            self.copies[node] = graphs.add_placeholder(self.graph, node)
+        before = dict(self.copies)
+        for node in self.source.nodes:
+            if written(node):
+                self._write(node)
+            elif node not in before:
+                self._copy(node)
+        updated = {index: self.copies[node] for index, node in enumerate(before) if node in roots}
+        self.graph.output_node().args = ((graphs.outputs(self.graph), tuple(updated.values())),)
+        state = [node.meta[graphs.ATTRIBUTE].clone() for node in weights]
+        return FunctionalGraph(self.graph, list(updated), state)
+
+    @staticmethod
+    def _returned_argument(node: Node, targets: list[Node]) -> Node | None:
+        returns = schema(node.target).returns if targets else []
+        return targets[0] if len(returns) == 1 and returns[0].alias_info else None
+
+    def _chain(self, node: Node) -> list[Node]:
+        """The root that a node views, then each view down to the node."""
+        chain = [node]
+        while chain[-1] in self.parents:
+            chain.append(self.parents[chain[-1]])
+        return chain[::-1]
+
+    def _current(self, node: Node) -> Any:
+        if node not in self.copies:
+            self._copy(node)
+        return self.copies[node]
+
+    def _copy(self, node: Node) -> None:
+        inputs = {source: self._current(source) for source in node.all_input_nodes}
+        self.copies[node] = graphs.copy_node(self.graph, node, inputs)
+        if node in self.parents:
+            self.views.setdefault(self._chain(node)[0], []).append(node)
+
+    def _write(self, node: Node) -> None:
+        chains = [self._chain(target) for target in written(node)]
+        roots = list(dict.fromkeys(chain[0] for chain in chains))
+        if reason := support.exclusion(node, self.settings):
+            node.meta[graphs.PINNED] = reason
+        node.meta[graphs.WRITES_INPUT] = any(root.op != "call_function" for root in roots)
+        if chains == [roots] and (twin := _plain_twin(node)):
+            self._copy(node)
+            versions = [self.copies[node]]
+            versions[0].target = twin
+        else:
+            versions = self._trace_write(node, chains, roots)
+        for root, version in zip(roots, versions, strict=True):
+            self.copies[root] = version
+            for view in self.views.pop(root, []):
+                del self.copies[view]
+
+    def _trace_write(self, node: Node, chains: list[list[Node]], roots: list[Node]) -> list[Node]:
+        """Let PyTorch's functionalization carry the write from the views back to their roots."""
+        steps = [*dict.fromkeys(view for chain in chains for view in chain[1:]), node]
+        needed = [source for step in steps for source in step.all_input_nodes]
+        inputs = [source for source in dict.fromkeys(roots + needed) if source not in steps]
+
+        def replay(*values: Any) -> Any:
+            known = dict(zip(inputs, values, strict=True))
+            for step in steps:
+                known[step] = subgraphs.call(step)(*(known[n] for n in step.all_input_nodes))
+            return [known[root] for root in roots], known[node] if node.users else None
+
+        key = (bool(node.users), *(subgraphs.signature(step, inputs + steps) for step in steps))
+        if key not in self.traces:
+            self.traces[key] = self.tracer.trace(replay, inputs, functionalize=True)
+        current = [self._current(source) for source in inputs]
+        versions, self.copies[node] = graphs.inline(self.graph, self.traces[key], current, node)
+        return versions

@@ -1,0 +1,1 @@
+"""Validates what users pass in: options, input descriptions, and limits on size."""

@@ -1,0 +1,379 @@
+"""What each kind of TensorRT layer computes.
+
+Each function reads a layer's attributes and returns the computation, which outlives the network.
+tests/test_simulator_against_engine.py holds every one against the real engine.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Compute = Callable[..., Any]
+
+LAYERS: dict[str, tuple[str, Callable[..., Compute]]] = {}
+
+
+def _layer(
+    kind: str, class_name: str
+) -> Callable[[Callable[..., Compute]], Callable[..., Compute]]:
+    def register(prepare: Callable[..., Compute]) -> Callable[..., Compute]:
+        LAYERS[kind] = class_name, prepare
+        return prepare
+
+    return register
+
+
+def _dims(mask: int) -> list[int]:
+    return [dim for dim in range(mask.bit_length()) if mask >> dim & 1]
+
+
+def _require(condition: bool, what: str) -> None:
+    if not condition:
+        raise RuntimeError(what)
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """A float beyond an integer's range saturates. A NaN is 0 in int32, and least in int64."""
+    if not x.is_floating_point() or dtype not in (torch.int32, torch.int64):
+        return x.to(dtype)
+    limits, x = torch.iinfo(dtype), x.double()
+    x = x.nan_to_num(0 if dtype == torch.int32 else limits.min).clamp(min=limits.min)
+    return torch.where(x >= limits.max, limits.max, x.to(dtype))
+
+
+def _as_tf32(x: Tensor) -> Tensor:
+    """An operand of a product, in float32. TensorRT-RTX keeps 10 bits of a float32 mantissa."""
+    if x.dtype != torch.float32:
+        return x.float()
+    rounded = ((x.contiguous().view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
+    return torch.where(x.isfinite(), rounded, x)
+
+
+def _accumulate(
+    over: Callable[[slice], Tensor], count: int, terms: int, dtype: torch.dtype
+) -> Tensor:
+    """A product's sum, from its partial sums `over` slices of `count` items of `terms` terms.
+
+    TensorRT-RTX keeps a float16 sum in float16, rounding it after about every 16 terms. We round
+    at most 64 times, which shows the loss and any overflow at a bearable cost.
+    """
+    if dtype != torch.float16:
+        return over(slice(None))
+    step = max(math.ceil(16 / terms), math.ceil(count / 64))
+    total = over(slice(step)).half()
+    for start in range(step, count, step):
+        total = (total + over(slice(start, start + step))).half()
+    return total
+
+
+@_layer("CONSTANT", "IConstantLayer")
+def constant(layer: Any, weights: Tensor) -> Compute:
+    shaped = weights.reshape(tuple(layer.shape))
+    return lambda: shaped
+
+
+@_layer("IDENTITY", "IIdentityLayer")
+@_layer("CAST", "ICastLayer")
+def identity(layer: Any) -> Compute:
+    return lambda x: x  # every result is then cast to the dtype that the network declares
+
+
+@_layer("SHAPE", "IShapeLayer")
+def shape(layer: Any) -> Compute:
+    return lambda x: torch.tensor(x.shape, dtype=torch.int64)
+
+
+def _divide(left: Tensor, right: Tensor, rounding: str) -> Tensor:
+    if left.is_floating_point():
+        return (left / right).floor() if rounding == "floor" else left / right
+    return torch.div(left, right, rounding_mode=rounding)
+
+
+_ELEMENTWISE: dict[str, Compute] = {
+    "SUM": torch.add,
+    "SUB": torch.sub,
+    "PROD": torch.mul,
+    "DIV": lambda left, right: _divide(left, right, "trunc"),
+    "FLOOR_DIV": lambda left, right: _divide(left, right, "floor"),
+    "POW": torch.pow,
+    # The engine drops a NaN in one operand, and which one depends on the dtype: assume either.
+    "MAX": torch.fmax,
+    "MIN": torch.fmin,
+    "AND": torch.logical_and,
+    "OR": torch.logical_or,
+    "XOR": torch.logical_xor,
+    "EQUAL": torch.eq,
+    "GREATER": torch.gt,
+    "LESS": torch.lt,
+}
+
+
+@_layer("ELEMENTWISE", "IElementWiseLayer")
+def elementwise(layer: Any) -> Compute:
+    return _ELEMENTWISE[layer.op.name]
+
+
+@_layer("UNARY", "IUnaryLayer")
+def unary(layer: Any) -> Compute:
+    name = layer.op.name.lower()
+    if name == "sign":
+        return lambda x: torch.where(x.isnan(), x, x.sign())
+    return getattr(torch, {"recip": "reciprocal", "not": "logical_not"}.get(name, name))
+
+
+_ACTIVATIONS: dict[str, Compute] = {
+    "RELU": torch.relu,
+    "SIGMOID": torch.sigmoid,
+    "TANH": torch.tanh,
+    "GELU_ERF": F.gelu,
+    "GELU_TANH": lambda x: F.gelu(x, approximate="tanh"),
+}
+
+
+@_layer("ACTIVATION", "IActivationLayer")
+def activation(layer: Any) -> Compute:
+    if layer.type.name == "HARD_SIGMOID":
+        slope, shift = layer.alpha, layer.beta
+        return lambda x: (x.float() * slope + shift).clamp(0, 1)
+    return _ACTIVATIONS[layer.type.name]
+
+
+@_layer("SELECT", "ISelectLayer")
+def select(layer: Any) -> Compute:
+    return torch.where
+
+
+@_layer("SHUFFLE", "IShuffleLayer")
+def shuffle(layer: Any) -> Compute:
+    first, second = list(layer.first_transpose), list(layer.second_transpose)
+    zero_copies = layer.zero_is_placeholder
+    fixed = None if layer.reshape_dims is None else tuple(layer.reshape_dims)
+
+    def compute(x: Tensor, given: Tensor | None = None) -> Tensor:
+        x = x.permute(first[: x.dim()])
+        sizes = fixed if given is None else given.tolist()
+        if sizes is not None:
+            x = x.reshape([x.shape[d] if zero_copies and not n else n for d, n in enumerate(sizes)])
+        return x.permute(second[: x.dim()])
+
+    return compute
+
+
+@_layer("SLICE", "ISliceLayer")
+def slice_(layer: Any) -> Compute:
+    dynamic = {i for i in range(1, layer.num_inputs) if layer.get_input(i) is not None}
+    names = enumerate(("start", "shape", "stride"), start=1)
+    fixed = [None if index in dynamic else list(getattr(layer, name)) for index, name in names]
+    _require(layer.mode.name == "STRICT_BOUNDS", "only a slice within bounds can be simulated")
+
+    def compute(x: Tensor, *given: Any) -> Tensor:
+        parts = [
+            given[index].tolist() if part is None else part for index, part in enumerate(fixed)
+        ]
+        for dim, (start, size, stride) in enumerate(zip(*parts, strict=True)):
+            if (start, size, stride) == (0, x.shape[dim], 1):
+                continue
+            positions = start + stride * torch.arange(size)
+            inside = (positions >= 0) & (positions < x.shape[dim])
+            _require(bool(inside.all()), "the slice is out of bounds")
+            x = x.index_select(dim, positions)
+        return x
+
+    return compute
+
+
+@_layer("CONCATENATION", "IConcatenationLayer")
+def concatenation(layer: Any) -> Compute:
+    axis = layer.axis
+    return lambda *parts: torch.cat(parts, axis)
+
+
+@_layer("GATHER", "IGatherLayer")
+def gather(layer: Any) -> Compute:
+    axis, by_element = layer.axis, layer.mode.name == "ELEMENT"
+
+    def compute(x: Tensor, indices: Tensor) -> Tensor:
+        # A negative index counts from the end, and one out of bounds reads zero.
+        size, padded = x.shape[axis], x
+        indices = torch.where(indices < 0, indices + size, indices).long()
+        outside = (indices < 0) | (indices >= size)
+        if outside.any():
+            padded = torch.cat([x, torch.zeros_like(x.narrow(axis, 0, 1))], axis)
+            indices = indices.masked_fill(outside, size)
+        if by_element:
+            return padded.gather(axis, indices)
+        picked = padded.index_select(axis, indices.flatten())
+        return picked.reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+
+    return compute
+
+
+@_layer("SCATTER", "IScatterLayer")
+def scatter(layer: Any) -> Compute:
+    _require(layer.mode.name == "ND", "only an ND scatter can be simulated")
+    return lambda x, indices, updates: x.index_put(indices.unbind(-1), updates)
+
+
+@_layer("RESIZE", "IResizeLayer")
+def resize(layer: Any) -> Compute:
+    rules = layer.resize_mode, layer.coordinate_transformation, layer.nearest_rounding
+    plain = [rule.name for rule in rules] == ["NEAREST", "ASYMMETRIC", "FLOOR"]
+    _require(plain and layer.num_inputs == 1, "only a plain nearest resize can be simulated")
+    scales = list(layer.scales)
+
+    def compute(x: Tensor) -> Tensor:
+        for dim, scale in enumerate(scales):
+            x = x.index_select(dim, (torch.arange(int(x.shape[dim] * scale)) / scale).long())
+        return x
+
+    return compute
+
+
+@_layer("FILL", "IFillLayer")
+def fill(layer: Any) -> Compute:
+    _require(layer.operation.name == "LINSPACE", "only a LINSPACE fill can be simulated")
+    return lambda sizes, start, step: start + step * torch.arange(sizes.item())
+
+
+def _skipping_nan(x: Tensor, neutral: float) -> Tensor:
+    return torch.where(x.isnan(), neutral, x) if x.is_floating_point() else x
+
+
+_REDUCTIONS: dict[str, Compute] = {
+    "SUM": torch.sum,
+    "AVG": torch.mean,
+    "PROD": lambda x, dims, keep: functools.reduce(lambda y, d: y.prod(d, keep), dims[::-1], x),
+    "MAX": lambda x, *how: torch.amax(_skipping_nan(x, -math.inf), *how),
+    "MIN": lambda x, *how: torch.amin(_skipping_nan(x, math.inf), *how),
+}
+
+
+@_layer("REDUCE", "IReduceLayer")
+def reduce(layer: Any) -> Compute:
+    function, dims, keep = _REDUCTIONS[layer.op.name], _dims(layer.axes), layer.keep_dims
+    return lambda x: function(x, dims, keep)
+
+
+@_layer("TOPK", "ITopKLayer")
+def topk(layer: Any) -> Compute:
+    [dim], largest, fixed = _dims(layer.axes), layer.op.name == "MAX", layer.k
+
+    def compute(x: Tensor, k: Tensor | int = fixed) -> tuple[Tensor, ...]:
+        x = _skipping_nan(x, -math.inf if largest else math.inf)
+        ranked = x.sort(dim=dim, descending=largest, stable=True)
+        return tuple(part.narrow(dim, 0, int(k)) for part in ranked)
+
+    return compute
+
+
+@_layer("CUMULATIVE", "ICumulativeLayer")
+def cumulative(layer: Any) -> Compute:
+    _require(not (layer.exclusive or layer.reverse), "only a plain running sum can be simulated")
+    return lambda x, axis: x.cumsum(int(axis))
+
+
+@_layer("SOFTMAX", "ISoftMaxLayer")
+def softmax(layer: Any) -> Compute:
+    [dim] = _dims(layer.axes)
+    return lambda x: x.float().softmax(dim)
+
+
+@_layer("NORMALIZATION", "INormalizationLayer")
+def normalization(layer: Any) -> Compute:
+    _require(layer.num_groups == 1, "only a normalization without groups can be simulated")
+    dims, epsilon = _dims(layer.axes), layer.epsilon
+
+    def compute(x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+        centred = x.float() - x.float().mean(dims, keepdim=True)
+        variance = centred.square().mean(dims, keepdim=True)
+        return centred * (variance + epsilon).rsqrt() * scale + bias
+
+    return compute
+
+
+@_layer("MATRIX_MULTIPLY", "IMatrixMultiplyLayer")
+def matrix_multiply(layer: Any) -> Compute:
+    transposed = [op.name == "TRANSPOSE" for op in (layer.op0, layer.op1)]
+
+    def compute(*operands: Tensor) -> Tensor:
+        left, right = (x.mT if flag else x for x, flag in zip(operands, transposed, strict=True))
+        dtype, left, right = left.dtype, _as_tf32(left), _as_tf32(right)
+        return _accumulate(
+            lambda part: left[..., part] @ right[..., part, :], left.shape[-1], 1, dtype
+        )
+
+    return compute
+
+
+def _padding(layer: Any) -> list[int]:
+    """In the order that `F.pad` takes."""
+    _require(layer.padding_mode.name == "EXPLICIT_ROUND_DOWN", "only explicit padding is simulated")
+    pairs = zip(layer.pre_padding, layer.post_padding, strict=True)
+    return [size for pair in reversed(list(pairs)) for size in pair]
+
+
+@_layer("CONVOLUTION", "IConvolutionLayer")
+def convolution(layer: Any, kernel: Tensor | None = None, bias: Tensor | None = None) -> Compute:
+    window, padding, maps = tuple(layer.kernel_size_nd), _padding(layer), layer.num_output_maps
+    stride, dilation, groups = tuple(layer.stride_nd), tuple(layer.dilation_nd), layer.num_groups
+    convolve = {2: F.conv2d, 3: F.conv3d}[len(window)]
+
+    def compute(x: Tensor, given: Tensor | None = kernel) -> Tensor:
+        assert given is not None
+        weight = _as_tf32(given.reshape(maps, -1, *window))
+        grouped = F.pad(_as_tf32(x), padding).unflatten(1, (groups, -1))
+
+        def over(part: slice) -> Tensor:
+            channels = grouped[:, :, part].flatten(1, 2)
+            return convolve(channels, weight[:, part], None, stride, 0, dilation, groups)
+
+        result = _accumulate(over, weight.shape[1], math.prod(window), x.dtype)
+        return result if bias is None else result + bias.float().view(-1, *[1] * len(window))
+
+    return compute
+
+
+@_layer("DECONVOLUTION", "IDeconvolutionLayer")
+def deconvolution(layer: Any, kernel: Tensor | None = None) -> Compute:
+    window, maps, groups = tuple(layer.kernel_size_nd), layer.num_output_maps, layer.num_groups
+    stride, dilation, padding = tuple(layer.stride_nd), tuple(layer.dilation_nd), _padding(layer)
+    convolve = {2: F.conv_transpose2d, 3: F.conv_transpose3d}[len(window)]
+
+    def compute(x: Tensor, given: Tensor | None = kernel) -> Tensor:
+        assert given is not None
+        weight = _as_tf32(given.reshape(groups, -1, maps // groups, *window))
+        grouped = _as_tf32(x).unflatten(1, (groups, -1))
+
+        def over(part: slice) -> Tensor:
+            operands = grouped[:, :, part].flatten(1, 2), weight[:, part].flatten(0, 1)
+            return convolve(*operands, None, stride, 0, 0, groups, dilation)
+
+        result = _accumulate(over, weight.shape[1], math.prod(window), x.dtype)
+        return F.pad(result, [-size for size in padding])
+
+    return compute
+
+
+@_layer("POOLING", "IPoolingLayer")
+def pooling(layer: Any) -> Compute:
+    window, stride, padding = tuple(layer.window_size_nd), tuple(layer.stride_nd), _padding(layer)
+    is_max, excludes_padding = layer.type.name == "MAX", layer.average_count_excludes_padding
+
+    def windows(x: Tensor, outside: float) -> Tensor:
+        x = F.pad(x, padding, value=outside)
+        for dim, (size, step) in enumerate(zip(window, stride, strict=True), x.dim() - len(window)):
+            x = x.unfold(dim, size, step)
+        return x.flatten(-len(window))
+
+    def compute(x: Tensor) -> Tensor:
+        if is_max:
+            return windows(_skipping_nan(x, -math.inf), -math.inf).amax(-1)
+        counts = windows(torch.ones_like(x).float(), 0 if excludes_padding else 1).sum(-1)
+        return windows(x.float(), 0).sum(-1) / counts
+
+    return compute

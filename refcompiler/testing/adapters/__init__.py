@@ -1,0 +1,30 @@
+"""How the suites reach a backend.
+
+The adapter of each other compiler imports that compiler, so `load` imports it only on demand.
+"""
+
+from refcompiler.testing.adapters.base import (
+    EXPORT,
+    TORCH_COMPILE,
+    Adapter,
+    Compiled,
+    Eager,
+    Placement,
+    Request,
+)
+from refcompiler.testing.adapters.dynamo import DynamoBackend, marking_dynamic
+from refcompiler.testing.adapters.loading import ENTRY_POINTS, load
+
+__all__ = [
+    "ENTRY_POINTS",
+    "EXPORT",
+    "TORCH_COMPILE",
+    "Adapter",
+    "Compiled",
+    "DynamoBackend",
+    "Eager",
+    "Placement",
+    "Request",
+    "load",
+    "marking_dynamic",
+]

@@ -1,0 +1,47 @@
+"""Inductor, PyTorch's default backend."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._inductor import list_mode_options, list_options
+from torch._inductor.graph import GraphLowering
+
+from refcompiler import torch_compat
+from refcompiler.errors import OptionError
+from refcompiler.testing.adapters import DynamoBackend
+from refcompiler.testing.adapters.literals import literal
+
+# Products and convolutions go through `extern_kernels`, by design, and so do not match.
+_ATEN_CALL = re.compile(r"^ +(?:\w+ = )?(?:torch\.ops\.)?((?:aten|prims)\.[\w.]+)\(", re.MULTILINE)
+
+
+class Inductor(DynamoBackend):
+    reports_fallbacks = True
+    registered_name = "inductor"
+
+    def __init__(self) -> None:
+        super().__init__("inductor", torch_compat.lookup_backend("inductor"))
+        self._patches: dict[str, Any] = {"compile_threads": 1}  # the suite has its own workers
+
+    def configure(self, options: Mapping[str, Any]) -> None:
+        """`mode`, and the names of `torch._inductor.list_options()`."""
+        if unknown := set(options).difference(["mode", *list_options()]):
+            raise OptionError(f"Inductor has no option {', '.join(sorted(unknown))}")
+        self.backend_options, patches = options, dict(options)
+        self._patches |= {**list_mode_options(patches.pop("mode", "default")), **patches}
+        self.reuses_outputs = bool(self._patches.get("triton.cudagraphs"))
+
+    def script(self, door: str, options: Mapping[str, Any]) -> str:
+        return f"return torch.compile(model, options={literal(self._patches)})"
+
+    def compile_graph(
+        self, gm: torch.fx.GraphModule, example_inputs: Sequence[Any], fallbacks: dict[str, str]
+    ) -> Callable[..., Any]:
+        def read(code: str) -> None:
+            fallbacks.update(dict.fromkeys(_ATEN_CALL.findall(code), "calls PyTorch's own kernel"))
+
+        with mock.patch.object(GraphLowering, "save_output_code", read):  # on cache hits too
+            return self._backend(gm, example_inputs, config_patches=self._patches)

@@ -1,0 +1,126 @@
+"""Torch-TensorRT, through its export door."""
+
+import contextlib
+import inspect
+import sys
+import unittest
+from collections.abc import Iterator, Mapping
+from typing import Any
+from unittest import mock
+
+import torch
+import torch_tensorrt
+from torch.fx import GraphModule
+from torch_tensorrt.dynamo import _compiler
+
+from refcompiler.errors import OptionError, first_line
+from refcompiler.testing.adapters import EXPORT, Adapter, Compiled, Placement, Request
+from refcompiler.testing.adapters.literals import literal
+from refcompiler.testing.cases import Dynamic
+from refcompiler.testing.outcomes import Refused
+from refcompiler.torch_compat import OperatorBase, OpOverload, pytree
+
+_DEFAULTS = {"min_block_size": 1, "pass_through_build_failures": True}
+_KEYWORDS = inspect.signature(_compiler.compile).parameters
+
+
+class TorchTensorRT(Adapter):
+    name = "torch_tensorrt"
+    doors = (EXPORT,)
+    devices = ("cuda",)
+    reports_segments = forced_fallback = True
+    options = (
+        *("optimization_level", "max_aux_streams", "workspace_size", "hardware_compatible"),
+        *("require_full_compilation", "enable_experimental_decompositions"),
+        "truncate_double",  # and not use_fp32_acc, which here leaves convolutions out
+    )
+    tf32 = half_accumulation = True
+    _cudagraphs = False
+
+    def configure(self, options: Mapping[str, Any]) -> None:
+        """`cudagraphs`, and the keywords of its `compile`."""
+        if unknown := set(options).difference(["cudagraphs", *_KEYWORDS]):
+            raise OptionError(f"Torch-TensorRT has no option {', '.join(sorted(unknown))}")
+        self.backend_options = {name: options[name] for name in options if name != "cudagraphs"}
+        self._cudagraphs = bool(options.get("cudagraphs"))
+
+    def executor(self, device: torch.device) -> str:
+        return "tensorrt"
+
+    def versions(self, device: torch.device) -> dict[str, str]:
+        return {
+            "version": torch_tensorrt.__version__,
+            "tensorrt": sys.modules["tensorrt"].__version__,
+        }
+
+    def script(self, door: str, options: Mapping[str, Any]) -> str:
+        keywords = {**_DEFAULTS, **self.backend_options, **options}
+        return (
+            "import torch_tensorrt\n\n"
+            f"torch_tensorrt.runtime.set_cudagraphs_mode({self._cudagraphs})\n"
+            f"return torch_tensorrt.dynamo.compile(model, arg_inputs=args, **{literal(keywords)})"
+        )
+
+    def compile(self, request: Request) -> Compiled:
+        options = {**_DEFAULTS, **self.backend_options, **request.options}
+        if not all(map(_is_whole_name, options.get("torch_executed_ops", ()))):
+            raise unittest.SkipTest("torch_tensorrt does not claim ops named without an overload")
+        torch_tensorrt.runtime.set_cudagraphs_mode(self._cudagraphs)
+        program, (args, kwargs) = _export(request)
+        segments: list[list[str]] = []
+        convert = _compiler.convert_module
+
+        def noting(segment: GraphModule, *rest: Any, **settings: Any) -> Any:
+            segments.append(list(_ops(segment)))
+            return convert(segment, *rest, **settings)
+
+        with mock.patch.object(_compiler, "convert_module", noting), _no_runtime_cache():
+            compiled = _compiler.compile(program, arg_inputs=args, kwarg_inputs=kwargs, **options)
+        left = [part for part in compiled.modules() if isinstance(part, GraphModule)]
+        fallbacks = {op: "left to PyTorch" for part in left for op in _ops(part)}
+        fallbacks.pop("aten.copy_.default", None)  # how export hands a mutation back
+        return Compiled(compiled, lambda: Placement(1, segments, fallbacks))
+
+
+def _export(request: Request) -> tuple[torch.export.ExportedProgram, Any]:
+    """The program, and Torch-TensorRT's description of its arguments."""
+    leaves, nesting = pytree.tree_flatten((request.args, request.kwargs))
+    described = [None if isinstance(leaf, str) else leaf for leaf in leaves]
+    shapes: Any = torch.export.ShapesCollection()
+    for index, spec in request.dynamic_specs().items():
+        ranges = {dim: size for dim, size in enumerate(spec.shape) if isinstance(size, Dynamic)}
+        if any(size.opt < 2 for size in ranges.values()):  # export takes a size of 1 as fixed
+            leaves[index] = spec.draw("max", torch.Generator(), leaves[index].device)
+        shapes[leaves[index]] = {
+            dim: torch.export.Dim.AUTO(min=size.min, max=size.max) for dim, size in ranges.items()
+        }
+        points = {f"{point}_shape": spec.shape_at(point) for point in Dynamic._fields}
+        described[index] = torch_tensorrt.Input(**points, dtype=spec.dtype)
+    args, kwargs = pytree.tree_unflatten(leaves, nesting)
+    try:
+        program = torch.export.export(
+            request.module, args, kwargs, dynamic_shapes=shapes if request.dynamic_specs() else None
+        )
+    except Exception as error:
+        raise Refused(f"torch.export cannot capture it: {first_line(error)}") from error
+    return program, pytree.tree_unflatten(described, nesting)
+
+
+def _is_whole_name(op: Any) -> bool:
+    return isinstance(op, OpOverload) or str(op).startswith("torch.ops.")
+
+
+def _ops(gm: GraphModule) -> Iterator[str]:
+    """Those that make tensors, and so not the arithmetic on sizes or the assertions."""
+    for node in gm.graph.nodes:
+        results = pytree.tree_leaves(node.meta.get("val", torch.empty(0)))
+        if isinstance(node.target, OperatorBase) and any(map(torch.is_tensor, results)):
+            yield str(node.target)
+
+
+def _no_runtime_cache() -> contextlib.AbstractContextManager[Any]:
+    """By default every process would load and extend one file of kernels, for every engine."""
+    settings = getattr(torch_tensorrt.runtime, "_runtime_config", None)
+    if settings is None:
+        return contextlib.nullcontext()
+    return mock.patch.object(settings, "RUNTIME_CACHE_PATH", None)

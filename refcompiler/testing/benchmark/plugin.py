@@ -1,0 +1,127 @@
+"""The pytest plugin of `bench/`: its options and fixtures."""
+
+import importlib.util
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy
+import pytest
+
+from refcompiler.errors import RefCompilerError
+from refcompiler.testing.benchmark import variants
+from refcompiler.testing.benchmark.comparison import Comparison
+from refcompiler.testing.benchmark.scheduler import Effort, Scheduler, Workload
+from refcompiler.testing.benchmark.variants import Variant
+from refcompiler.testing.runner.target import target_of
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("refcompiler-bench", "backend benchmarks").addoption
+    add(
+        "--bench-gate",
+        type=float,
+        metavar="PERCENT",
+        help="compare, and fail if a ratio to eager grew by more than this or a benchmark vanished",
+    )
+    add("--bench-peers", action="store_true", help="also time the device's other compilers")
+    add(
+        "--bench-beside",
+        action="append",
+        default=[],
+        metavar="'NAME [KEY=VALUE ...]'",
+        help="also time this backend; may be given several times",
+    )
+    add("--bench-chart", type=Path, metavar="PATH", help="draw the latencies, as .svg or .png")
+    add(
+        "--bench-jobs",
+        type=int,
+        default=1,
+        metavar="N",
+        help="how many models compile at once; they are still timed alone (default: 1)",
+    )
+    add("--bench-compile-once", action="store_true", help="do not measure the cached compile time")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    gate, chart = config.getoption("bench_gate"), config.getoption("bench_chart")
+    if gate is not None and not 0 <= gate < math.inf:
+        raise pytest.UsageError("--bench-gate takes a percentage of 0 or more, such as 15")
+    if config.getoption("bench_jobs") < 1:
+        raise pytest.UsageError("--bench-jobs must be 1 or more")
+    if chart and chart.suffix not in (".svg", ".png"):
+        raise pytest.UsageError(f"--bench-chart {chart}: the name must end in .svg or .png")
+    if chart and importlib.util.find_spec("matplotlib") is None:
+        raise pytest.UsageError("--bench-chart needs matplotlib: pip install 'refcompiler[chart]'")
+    is_installed = hasattr(config.option, "benchmark_compare")
+    if is_installed and not (config.getoption("help") or hasattr(config, "workerinput")):
+        config.pluginmanager.register(Comparison(config), "refcompiler-comparison")
+
+
+def selected_variants(config: pytest.Config) -> list[Variant]:
+    others = map(config.getoption, ("bench_peers", "bench_beside"))
+    try:
+        return variants.selected_variants(target_of(config), *others)
+    except RefCompilerError as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+def is_timing(config: Any) -> bool:
+    """If not, each benchmark only makes sure that it works."""
+    return not config._benchmarksession.disabled
+
+
+@pytest.fixture(scope="session")
+def scheduler(request: pytest.FixtureRequest) -> Iterator[Scheduler]:
+    """Runs the `workload` and `contestant` of each selected test."""
+    config = request.config
+    plan: dict[Workload, list[Variant]] = {}
+    for item in request.session.items:
+        if "scheduler" in getattr(item, "fixturenames", ()):
+            given = item.callspec.params  # type: ignore[attr-defined]
+            plan.setdefault(given["workload"], []).append(given["contestant"])
+    effort = Effort(
+        compiles_twice=is_timing(config) and not config.getoption("bench_compile_once"),
+        jobs=config.getoption("bench_jobs"),
+        timeout=3 * config.getoption("case_timeout"),
+        **({} if is_timing(config) else {"turns": 1, "calls": 1}),
+    )
+    scheduler = Scheduler(target_of(config).device, plan, effort)
+    yield scheduler
+    scheduler.close()
+
+
+class _Replay:
+    """A clock for pytest-benchmark, which advances by times that were taken elsewhere."""
+
+    __name__ = __qualname__ = "replay"
+
+    def __init__(self) -> None:
+        self.now = 0.0
+
+    def __call__(self) -> float:
+        return self.now
+
+
+_CLOCK = _Replay()
+replayed = pytest.mark.benchmark(timer=_CLOCK)
+
+
+@pytest.fixture
+def submit(benchmark: Any) -> Callable[..., None]:
+    """Hands measured times to pytest-benchmark. The test must be marked `replayed`."""
+
+    def submit(
+        group: str, variant: Variant, samples: Sequence[float], figures: Mapping[str, Any]
+    ) -> None:
+        pending = iter(samples)
+
+        def advance() -> None:
+            _CLOCK.now += next(pending, 0)
+
+        benchmark.group, p99 = group, float(numpy.percentile(samples, 99))
+        benchmark.extra_info.update(figures, contestant=variant.label, role=variant.role, p99=p99)
+        benchmark.pedantic(advance, rounds=len(samples))
+
+    return submit

@@ -1,0 +1,80 @@
+"""Reads a saved benchmark run: pytest-benchmark's JSON, with our figures in `extra_info`."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Iterable, Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from refcompiler.errors import RefCompilerError
+
+SCHEMA = 1
+
+
+class RunError(RefCompilerError):
+    """A file is not a run of `bench/`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    name: str  # the test's
+    file: str
+    workload: str
+    variant: str
+    role: str
+    median: float
+    ratio: float  # to the reference, in the same run
+    figures: Mapping[str, Any]
+
+    @property
+    def is_latency(self) -> bool:
+        return "stages" not in self.figures
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    machine: Mapping[str, Any]
+    time: datetime
+    rows: list[Row]
+
+
+def is_run(path: Path) -> bool:
+    try:
+        return "machine_info" in json.loads(path.read_bytes())
+    except (OSError, ValueError, TypeError, RecursionError):
+        return False
+
+
+def read(path: Path) -> Run:
+    try:
+        content = json.loads(path.read_bytes())
+        machine = content["machine_info"]
+        if type(schema := machine.get("refcompiler_schema")) is not int:
+            raise ValueError("refcompiler's bench/ did not write it")
+        if not 1 <= schema <= SCHEMA:
+            raise ValueError(f"it has schema {schema}, and this release reads up to {SCHEMA}")
+        time = datetime.fromisoformat(content["datetime"]).astimezone()
+        return Run(machine, time, rows_of(content["benchmarks"]))
+    except KeyError as error:
+        raise RunError(f"cannot read the benchmark run {path}: it lacks {error}") from None
+    except (OSError, ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+        raise RunError(f"cannot read the benchmark run {path}: {error}") from None
+
+
+def rows_of(benchmarks: Iterable[Mapping[str, Any]]) -> list[Row]:
+    """Benchmarks that are not ours are left out."""
+    rows = []
+    for entry in benchmarks:
+        if "contestant" not in (figures := entry["extra_info"]):
+            continue
+        file = entry["fullname"].partition("::")[0].rpartition("/")[2]
+        words = entry["name"], file, entry["group"], figures["contestant"], figures["role"]
+        numbers = entry["stats"]["median"], figures["ratio"]
+        if not all(isinstance(word, str) for word in words):
+            raise ValueError(f"{entry['name']} has a name, group or role that is not text")
+        if not all(isinstance(x, int | float) and 0 < x < math.inf for x in numbers):
+            raise ValueError(f"{entry['name']} has a median or ratio that is not a positive number")
+        rows.append(Row(*words, *numbers, figures))
+    return rows

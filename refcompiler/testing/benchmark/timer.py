@@ -1,0 +1,200 @@
+"""Compiles, checks and times one workload at a time, in a worker process."""
+
+import contextlib
+import dataclasses
+import functools
+import gc
+import importlib
+import re
+import statistics
+import time
+import unittest
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from refcompiler import torch_compat
+from refcompiler.testing.adapters import Adapter, Compiled, Eager, Request
+from refcompiler.testing.cases import Case, Random
+from refcompiler.testing.outcomes import FellBack, Outcome, Result
+from refcompiler.testing.results import report
+from refcompiler.testing.runner import execution
+from refcompiler.torch_compat import pytree
+
+_WARM_UP = Case("warm-up", lambda x: x.cos() * 3, [Random(5)])
+_WARM_CALLS, _FEWEST_CALLS, _DEVICE_CALLS = 3, 4, 20
+_CYCLES_PER_SECOND = 2e9
+
+
+def points_of(case: Case) -> tuple[str, ...]:
+    """The shapes at which a workload is timed."""
+    return ("min", "opt", "max") if case.is_dynamic else ("opt",)
+
+
+def _replaying(run: Callable[..., Any], args: list[torch.Tensor]) -> Callable[..., Any]:
+    """The least that a runtime built on CUDA graphs must do in a call."""
+    graph, buffers = torch.cuda.CUDAGraph(), [x.clone() for x in args]
+    with torch.cuda.graph(graph):
+        outputs = pytree.tree_leaves(run(*buffers))
+
+    def replay(*given: torch.Tensor) -> list[torch.Tensor]:
+        for buffer, x in zip(buffers, given, strict=True):
+            buffer.copy_(x)
+        graph.replay()
+        return [x.clone() for x in outputs]
+
+    replay.keeps_alive = run  # type: ignore[attr-defined]
+    torch.testing.assert_close(replay(*args), pytree.tree_leaves(run(*args)), rtol=1e-2, atol=1e-2)
+    return replay
+
+
+class Timer:
+    """Its steps come as jobs: `prepare`, then `time` any number of times, then `finish`."""
+
+    def __init__(self, adapter: Adapter, device: torch.device) -> None:
+        self._adapter, self._device = adapter, device
+        self._modes = contextlib.ExitStack()
+        self._calls: dict[str, Callable[[], Any]] = {}
+        self._is_warm = isinstance(adapter, Eager)
+
+    def run(self, job: dict[str, Any]) -> Result:
+        step: Any = {"prepare": self._prepare, "time": self._time, "finish": self._finish}
+        figures: dict[str, Any] = {}
+        result = execution.outcome_of(lambda: figures.update(step[job["step"]](**job["with"])))
+        if result.outcome is not Outcome.PASSED:
+            self._release()
+        return dataclasses.replace(result, figures=figures)
+
+    def _prepare(
+        self, module: str, name: str, frontend: str, twice: bool, bare: bool = False
+    ) -> dict[str, Any]:
+        adapter, device = self._adapter, self._device
+        case = importlib.import_module(module).workloads.get(name, device)
+        is_reference = isinstance(adapter, Eager)
+        if is_reference:  # it runs the model as written
+            case = dataclasses.replace(case, options={}, output_dtypes=None)
+        if reason := execution.unclaimed(case, adapter):
+            raise unittest.SkipTest(f"{adapter.name} does not claim {reason}")
+        frontend = frontend or adapter.doors[0]
+        if not self._is_warm:  # so that no workload pays for the backend's imports
+            with contextlib.suppress(Exception):
+                self._compile(_WARM_UP, frontend)
+            self._is_warm = True
+        figures: dict[str, Any] = {}
+        for figure in ("compile_cold", "compile_cached")[: 1 + (twice and not is_reference)]:
+            compiled = None  # or the first would stay in memory beside the second
+            compiled, seconds = self._compile(case, frontend)
+            figures[figure] = None if is_reference else seconds
+        assert compiled is not None
+        if not is_reference:
+            oracle = execution.oracle_for(case, adapter, device)
+            # A backend may reuse its output buffers here; that is for conformance/ to judge.
+            execution.check_calls(case, compiled, oracle, device, reuses_outputs=True)
+        self._calls = dict(self._warmed(case, compiled, bare))
+        placement = compiled.placement()
+        if placement.graphs == 0:
+            raise FellBack("the backend was never called")
+        return {
+            **figures,
+            "segments": None if placement.segments is None else len(placement.segments),
+            "fallbacks": None if placement.fallbacks is None else sorted(placement.fallbacks),
+            "executor": adapter.executor(device),
+            "environment": report.environment(adapter, device),
+        }
+
+    def _compile(self, case: Case, frontend: str) -> tuple[Compiled, float]:
+        """The time runs to the end of the first call, since many backends compile in it."""
+        self._release()
+        self._modes.enter_context(execution.fresh_dynamo())
+        self._modes.enter_context(torch.no_grad())
+        module, (args, kwargs) = case.build(self._device), case.calls(self._device)[0]
+        started = time.perf_counter()
+        request = Request(frontend, module, args, kwargs, case.leaves, case.options)
+        compiled = self._adapter.compile(request)
+        compiled.run(*args, **kwargs)
+        self._synchronize()
+        return compiled, time.perf_counter() - started
+
+    def _warmed(
+        self, case: Case, compiled: Compiled, bare: bool
+    ) -> Iterator[tuple[str, Callable[[], Any]]]:
+        generator = torch.Generator().manual_seed(case.seed)
+        # Marking the dynamic dimensions is the suite's work, and the tensors keep the marks.
+        run = getattr(compiled.run, "unmarked", compiled.run)
+        for point in points_of(case):
+            args = [spec.draw(point, generator, self._device) for spec in case.args]
+            for _ in range(_WARM_CALLS):
+                compiled.run(*args)
+            yield point, functools.partial(_replaying(run, args) if bare else run, *args)
+        self._synchronize()
+
+    def _time(self, point: str, calls: int, seconds: float) -> dict[str, Any]:
+        call, samples = self._calls[point], []
+        deadline = time.perf_counter() + seconds
+        for count in range(_WARM_CALLS + calls):
+            started = time.perf_counter()
+            call()
+            self._synchronize()
+            samples.append(time.perf_counter() - started)
+            if started > deadline and count + 1 >= _WARM_CALLS + _FEWEST_CALLS:
+                break
+        return {"samples": samples[_WARM_CALLS:]}
+
+    def _finish(self) -> dict[str, Any]:
+        if self._device.type != "cuda":
+            peak = self._host_peak()
+            self._release()
+            return {"peak_memory": peak, "device_time": {}}
+        device_time = {point: self._device_time(self._calls[point]) for point in self._calls}
+        # The driver's count includes what a backend allocates behind PyTorch's back.
+        self._free_on_gpu()
+        self._call_each()
+        free_at_peak = torch.cuda.mem_get_info()[0]
+        self._release()
+        return {"peak_memory": self._free_on_gpu() - free_at_peak, "device_time": device_time}
+
+    def _device_time(self, call: Callable[[], Any]) -> float:
+        started = time.perf_counter()
+        call()
+        on_host, samples = time.perf_counter() - started, []
+        for _ in range(_DEVICE_CALLS):
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            # While the GPU spins the host queues the whole call, so its delays are not counted.
+            torch_compat.spin_gpu(int(2 * on_host * _CYCLES_PER_SECOND))
+            start.record()
+            call()
+            end.record()
+            self._synchronize()
+            samples.append(start.elapsed_time(end) / 1000)
+        return statistics.median_high(samples)
+
+    def _host_peak(self) -> int | None:
+        try:
+            Path("/proc/self/clear_refs").write_text("5")  # Linux forgets the peak so far
+            self._call_each()
+            peak = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
+        except OSError:
+            return None
+        return int(peak[1]) * 1024 if peak else None
+
+    def _free_on_gpu(self) -> int:
+        gc.collect()
+        self._synchronize()
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info()[0]
+
+    def _call_each(self) -> None:
+        for call in self._calls.values():
+            call()
+        self._synchronize()
+
+    def _release(self) -> None:
+        self._calls = {}
+        self._modes.close()
+        torch.compiler.reset()
+
+    def _synchronize(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize()

@@ -1,0 +1,1 @@
+"""Decides whether a backend's results agree with eager PyTorch."""

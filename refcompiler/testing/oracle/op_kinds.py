@@ -1,0 +1,92 @@
+"""The ops that add up many terms, and whose rounding therefore depends on the order of the sum.
+
+They are listed by name, since not every supported release of torch has them all.
+"""
+
+from typing import Any
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+MATRIX_MULTIPLIES = _names("mm bmm addmm addbmm baddbmm")
+CONVOLUTIONS = _names(
+    """
+    convolution convolution_backward _convolution convolution_overrideable
+    convolution_backward_overrideable cudnn_convolution cudnn_convolution_add_relu
+    cudnn_convolution_relu cudnn_convolution_transpose miopen_convolution mkldnn_convolution
+    """
+)
+_ATTENTION = _names(
+    """
+    scaled_dot_product_attention _scaled_dot_product_attention_math flex_attention
+    _scaled_dot_product_cudnn_attention _scaled_dot_product_efficient_attention
+    _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu
+    _scaled_dot_product_fused_attention_overrideable _cudnn_attention_forward
+    _efficient_attention_forward _flash_attention_forward _native_multi_head_attention
+    _transformer_encoder_layer_fwd _scaled_dot_product_cudnn_attention_backward
+    _scaled_dot_product_efficient_attention_backward _scaled_dot_product_flash_attention_backward
+    _scaled_dot_product_flash_attention_for_cpu_backward
+    _scaled_dot_product_fused_attention_overrideable_backward
+    """
+)
+_RECURRENT = _names(
+    """
+    gru lstm rnn_relu rnn_tanh gru_cell lstm_cell rnn_relu_cell rnn_tanh_cell _cudnn_rnn miopen_rnn
+    mkldnn_rnn_layer _thnn_fused_gru_cell _thnn_fused_lstm_cell _cudnn_rnn_backward
+    miopen_rnn_backward mkldnn_rnn_layer_backward
+    """
+)
+# Everything that sums products, and so may use TF32 or a half-precision accumulator.
+MATMULS = (
+    MATRIX_MULTIPLIES
+    | CONVOLUTIONS
+    | _ATTENTION
+    | _RECURRENT
+    | _names(
+        "mv addmv dot vdot linear _trilinear cdist _cdist_forward _cdist_backward _euclidean_dist"
+    )
+)
+
+SUMS = _names(
+    """
+    sum nansum cumsum mean var var_mean std std_mean trace avg_pool1d avg_pool2d avg_pool3d
+    adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d _adaptive_avg_pool2d
+    _adaptive_avg_pool3d avg_pool2d_backward avg_pool3d_backward _adaptive_avg_pool2d_backward
+    _adaptive_avg_pool3d_backward
+    """
+)
+
+SOFTMAXES = _names(
+    """
+    softmax log_softmax _softmax _log_softmax _safe_softmax _masked_softmax _softmax_backward_data
+    _log_softmax_backward_data
+    """
+)
+# These subtract a mean from each element, which magnifies any error in that mean.
+CENTRING_NORMS = _names("layer_norm native_layer_norm group_norm native_group_norm")
+_OTHER_NORMS = _names(
+    """
+    norm linalg_norm linalg_vector_norm linalg_matrix_norm _foreach_norm rms_norm _fused_rms_norm
+    _weight_norm_interface instance_norm batch_norm native_batch_norm cudnn_batch_norm
+    miopen_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional
+    _native_batch_norm_legit_no_training _batch_norm_no_update _batch_norm_with_update
+    _batch_norm_with_update_functional native_batch_norm_backward cudnn_batch_norm_backward
+    miopen_batch_norm_backward batch_norm_backward native_group_norm_backward
+    native_layer_norm_backward _fused_rms_norm_backward _weight_norm_interface_backward
+    """
+)
+_LOSSES = _names(
+    """
+    _ctc_loss _cudnn_ctc_loss cross_entropy_loss huber_loss l1_loss mse_loss multi_margin_loss
+    multilabel_margin_loss_forward nll_loss_forward nll_loss2d_forward smooth_l1_loss
+    soft_margin_loss _ctc_loss_backward
+    """
+)
+CONTAIN_A_SUM = SOFTMAXES | CENTRING_NORMS | _OTHER_NORMS | _LOSSES | {"logsumexp"}
+
+
+def name_of(op: Any) -> str:
+    """An op's name without its overload: `sum` for `aten.sum.dim_IntList`."""
+    return str(op.__name__.partition(".")[0])

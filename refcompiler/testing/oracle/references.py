@@ -1,0 +1,162 @@
+"""Runs a model in float64, exactly or with the rounding noise that a correct backend may have."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from refcompiler.ir.ops import is_view
+from refcompiler.testing.oracle import op_kinds
+from refcompiler.torch_compat import OpOverload, TorchDispatchMode, pytree, schema
+
+FLOAT32_ROUNDOFF = 2.0**-24
+
+
+@dataclasses.dataclass(frozen=True)
+class Precision:
+    """How coarsely a backend may compute a case."""
+
+    lowest: torch.dtype  # of the float dtypes that the case asks for
+    tf32: bool = False  # float32 operands of a product may lose all but 10 bits
+    half_accumulation: bool = False  # a float16 product may keep its sum in float16
+    every_op: bool = False  # under autocast, any op may round its operands to `lowest`
+
+    @property
+    def roundoff(self) -> float:
+        return torch.finfo(self.lowest).eps / 2
+
+
+class Survey(TorchDispatchMode):
+    """Notes which float dtypes an eager run makes, and whether it has a product."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.dtypes: set[torch.dtype] = set()
+        self.has_matmul = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.has_matmul |= op_kinds.name_of(func) in op_kinds.MATMULS
+        self.dtypes.update(x.dtype for x in pytree.tree_leaves((args, result)) if _is_float(x))
+        return result
+
+
+class Float64(TorchDispatchMode):
+    """Computes everything in float64, the model's own casts included.
+
+    Given a precision, it also disturbs the operands and the result of each sum and product as that
+    precision would. The change in the outputs shows how far depth and cancellation magnify that.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self, noise: Precision | None = None, seed: int = 0) -> None:
+        super().__init__()
+        self.noise = noise
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = pytree.tree_map(widen, (args, kwargs or {}))
+        name = op_kinds.name_of(func)
+        is_matmul = name in op_kinds.MATMULS
+        sums = is_matmul or name in op_kinds.SUMS
+        if not (self.noise and _only_computes(func)):
+            return pytree.tree_map(widen, func(*args, **kwargs))
+        disturbs = sums or self.noise.every_op
+        result = func(*self._disturb(args, name, is_matmul, sums) if disturbs else args, **kwargs)
+        if (sums or name in op_kinds.CONTAIN_A_SUM) and any(map(_is_float, args)):
+            # Among terms of one sign the operands' noise averages out, but not the running sum's.
+            terms = _terms(args, name) if is_matmul else _summands(args, result, name)
+            size = min(self.noise.roundoff, FLOAT32_ROUNDOFF) * math.sqrt(terms) / 2
+            if is_matmul and self.noise.half_accumulation:
+                size = _half_sum_noise(terms)
+            if name in op_kinds.CENTRING_NORMS:  # it subtracts that sum, which magnifies the error
+                result = func(self._jitter(args[0], size), *args[1:], **kwargs)
+            result = pytree.tree_map_only(_is_float, lambda x: self._jitter(x, size), result)
+        return pytree.tree_map(widen, result)
+
+    def _jitter(self, x: torch.Tensor, size: float) -> torch.Tensor:
+        factors = torch.empty(x.shape, dtype=torch.float64)
+        return x * factors.uniform_(1 - size, 1 + size, generator=self.generator).to(x.device)
+
+    def _disturb(self, args: Sequence[Any], name: str, is_matmul: bool, sums: bool) -> Any:
+        noise = self.noise
+        assert noise is not None
+        operands = [x for x in args if _is_float(x)]
+        if not operands:
+            return args
+        terms = _terms(args, name) if is_matmul else operands[0].numel() * sums
+        # Sums are kept in float32 at least, and may be taken in any order.
+        size = max(
+            noise.roundoff / (1 if noise.every_op else 2),
+            min(noise.roundoff, FLOAT32_ROUNDOFF) * math.sqrt(terms),
+        )
+        if is_matmul and noise.half_accumulation:
+            size = max(size, _half_sum_noise(terms))
+
+        def disturb(x: Any) -> Any:
+            if not _is_float(x):
+                return x
+            if is_matmul and noise.tf32:  # some kernels round and some truncate, which is worse
+                kept = (x.contiguous().view(torch.int64) & -(1 << 42)).view(torch.float64)
+                x = torch.where(x.isfinite(), kept, x)
+            return self._jitter(x, size)
+
+        return [disturb(x) for x in args]
+
+
+def _half_sum_noise(terms: int) -> float:
+    return 2.0**-12 * math.sqrt(max(terms / 32, 1))
+
+
+def _only_computes(op: Any) -> bool:
+    return isinstance(op, OpOverload) and not (is_view(op) or schema(op).is_mutable)
+
+
+def _summands(args: Sequence[Any], result: Any, name: str) -> int:
+    """How many terms each sum inside a reduction, a softmax or a norm has."""
+    x = next(filter(_is_float, args))
+    if x.dim() and (name in op_kinds.SOFTMAXES or name == "cumsum") and isinstance(args[1], int):
+        return x.shape[args[1]]
+    counts = [y.numel() for y in pytree.tree_leaves(result) if _is_float(y) and y.numel()]
+    return x.numel() // min(counts, default=1)
+
+
+def _terms(args: Sequence[Any], name: str) -> int:
+    """How many products each output element sums."""
+    operands = list(filter(_is_float, args))
+    if name in op_kinds.CONVOLUTIONS:
+        return math.prod(operands[1].shape[1:])
+    if name in op_kinds.MATRIX_MULTIPLIES:
+        return operands[-1].shape[-2]
+    return max(operands[-1].shape[-2:], default=1)
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
+def widen(value: Any) -> Any:
+    if isinstance(value, torch.dtype) and value.is_floating_point:
+        return torch.float64
+    return value.double() if _is_float(value) else value
+
+
+def widen_call(call: Any) -> Any:
+    """Like `widen`, but the tensors keep their strides and still share what memory they did."""
+    memories: dict[tuple[int, torch.dtype], torch.Tensor] = {}
+
+    def leaf(x: Any) -> Any:
+        if not (_is_float(x) and x.numel()):
+            return widen(x)
+        key = x.untyped_storage().data_ptr(), x.dtype
+        if key not in memories:
+            length = x.untyped_storage().nbytes() // x.itemsize
+            memories[key] = x.as_strided([length], [1], 0).double()
+        return memories[key].as_strided(x.shape, x.stride(), x.storage_offset())
+
+    return pytree.tree_map(leaf, call)

@@ -1,0 +1,1 @@
+"""What a run leaves behind: reports, summaries and expectations files."""

@@ -1,0 +1,1 @@
+"""Finds cases, chooses the backend and device, and runs each case in a worker process."""

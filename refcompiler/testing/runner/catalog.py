@@ -1,0 +1,90 @@
+"""Which cases a suite has, found without pytest."""
+
+import difflib
+import importlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
+
+from refcompiler.errors import OptionError
+from refcompiler.files import PACKAGE
+from refcompiler.testing.cases import Cases
+from refcompiler.testing.contracts import Contract
+
+PLUGIN = "refcompiler.testing.plugin"
+_SUITE = "conformance"
+
+
+class Entry(NamedTuple):
+    id: str
+    tier: str
+    job: dict[str, str]  # how a worker finds it
+
+
+def entries_of(module: ModuleType, name: str) -> list[Entry] | None:
+    """The cases in one of a module's attributes; None if it is no holder of cases."""
+    holder = getattr(module, name, None)
+    if isinstance(holder, Cases):
+        cases = [(case.id, case.id, case.tier) for case in holder.by_id.values()]
+    elif isinstance(holder, type) and issubclass(holder, Contract):
+        tests = [m for m in vars(holder) if m.startswith("test_") and callable(getattr(holder, m))]
+        cases = [(f"{holder.area}/{m.removeprefix('test_')}", m, holder.tier) for m in tests]
+    else:
+        return None
+    return [
+        Entry(case_id, tier, {"module": module.__name__, "holder": name, "name": key})
+        for case_id, key, tier in cases
+    ]
+
+
+def entries_in(path: Path) -> Iterator[Entry]:
+    """The cases of every tier, in a file or in a suite's `test_*.py` files."""
+    pattern = "**/test_*.py" if _has_subfolders(path) else "test_*.py"
+    for file in sorted(path.glob(pattern)) if path.is_dir() else [path]:
+        module = _import(file.resolve())
+        for name in list(vars(module)):
+            yield from entries_of(module, name) or ()
+
+
+def find(name: str) -> Entry:
+    """By the id of one of the suite's own cases, or by `file.py::id`."""
+    file, _, case_id = name.rpartition("::")
+    if file and not Path(file).exists():
+        raise OptionError(f"there is no file {file}")
+    known = {entry.id: entry for entry in entries_in(Path(file) if file else suite_folder())}
+    if case_id not in known:
+        near = difflib.get_close_matches(case_id, known, n=1)
+        raise OptionError(f"no case has the id {case_id!r}" + (f"; try {near[0]}" if near else ""))
+    return known[case_id]
+
+
+def suite_folder() -> Path:
+    """Inside the package once installed, and beside it in a checkout."""
+    return next(p for p in (PACKAGE / _SUITE, PACKAGE.parent / _SUITE) if p.is_dir())
+
+
+def suite_of(file: Path) -> Path:
+    """The folder of the suite that a file of cases belongs to. It holds `expectations/`."""
+    if (file.parent / "expectations").is_dir():
+        return file.parent
+    return next(filter(_has_subfolders, file.parents), file.parent)
+
+
+def _has_subfolders(folder: Path) -> bool:
+    """Whether this is `conformance/` or a copy of it. Any other suite is a single folder."""
+    return folder.name == _SUITE and (folder / "ops" / "opinfo_index.txt").exists()
+
+
+def is_installed(path: Path) -> bool:
+    """Whether a path is inside the package, where the next upgrade replaces everything."""
+    return path.resolve().is_relative_to(PACKAGE.resolve())
+
+
+def _import(file: Path) -> ModuleType:
+    """Under the name that pytest gives it."""
+    root = next(folder for folder in file.parents if not (folder / "__init__.py").exists())
+    if str(root) not in sys.path:
+        sys.path.insert(0, str(root))
+    return importlib.import_module(".".join(file.relative_to(root).with_suffix("").parts))

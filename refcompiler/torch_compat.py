@@ -1,0 +1,213 @@
+"""Every private name of PyTorch that refcompiler uses.
+
+PyTorch may rename or remove any of these in a new release. The rest of the package reaches them
+through this module, so that an upgrade has one file to mend. tests/test_torch_compat.py checks
+that each name exists, and that no other module uses one.
+"""
+
+import contextlib
+import operator
+import os
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import _decomp, _dynamo, _meta_registrations, _prims
+from torch._decomp import core_aten_decompositions, decomposition_table, get_decompositions
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo import (
+    eval_frame,
+    lookup_backend,
+    mark_dynamic,
+    maybe_mark_dynamic,
+    register_backend,
+    symbolic_convert,
+)
+from torch._dynamo.source import LocalSource
+from torch._meta_registrations import pooling_output_shape
+from torch._ops import OperatorBase, OpOverload, OpOverloadPacket
+from torch._prims_common import make_contiguous_strides_for
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._sympy import functions as sympy_functions
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+from torch.utils._sympy.value_ranges import ValueRanges
+
+# The names that are imported only for other modules to use.
+__all__ = [
+    "FakeTensor",
+    "FakeTensorMode",
+    "FunctionalTensorMode",
+    "LocalSource",
+    "OpOverload",
+    "OpOverloadPacket",
+    "OperatorBase",
+    "PythonReferenceAnalysis",
+    "TorchDispatchMode",
+    "ValueRanges",
+    "core_aten_decompositions",
+    "decomposition_table",
+    "dispatch_functionalize",
+    "enable_python_dispatcher",
+    "get_decompositions",
+    "lookup_backend",
+    "make_contiguous_strides_for",
+    "mark_dynamic",
+    "maybe_mark_dynamic",
+    "pooling_output_shape",
+    "pytree",
+    "register_backend",
+    "sympy_functions",
+    "sympy_interp",
+    "unset_fake_temporarily",
+]
+
+_C: Any = torch._C
+
+# Tensors and ops
+
+is_alias: Callable[[torch.Tensor, torch.Tensor], bool] = _C._is_alias_of
+version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
+schema: Callable[[Any], Any] = operator.attrgetter("_schema")  # of an `OpOverload`
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether PyTorch itself defines the op in terms of other ops."""
+    return bool(op._can_decompose())
+
+
+def has_kernel(op: OpOverload, dispatch_key: str | None = None) -> bool:
+    """Whether the dispatcher has a kernel for the op, under this key or under any."""
+    if dispatch_key is None:
+        return _C._dispatch_has_kernel(op.name())
+    return _C._dispatch_has_kernel_for_dispatch_key(op.name(), dispatch_key)
+
+
+def unwrap_custom_op(op: Any) -> Any:
+    """The overload behind a `torch.library.custom_op` function. Anything else is returned as is."""
+    return getattr(op, "_opoverload", op)
+
+
+def post_autograd_decompositions() -> dict[Any, Any]:
+    """The Core ATen decompositions, without those of composite ops."""
+    return _decomp._core_aten_decompositions_post_autograd()
+
+
+def primitives_as_aten() -> dict[Any, Any]:
+    """For each op of `torch.ops.prims`, a function that computes it with ATen ops."""
+    return {op: op.impl_aten for op in vars(_prims).values() if hasattr(op, "impl_aten")}
+
+
+# Modules, graphs and pytrees
+
+call_module = torch.nn.Module._call_impl  # runs a module's hooks and its `forward`
+# Traced graphs switch grad mode and autocast by calling these.
+set_grad_enabled = _C._set_grad_enabled
+enter_autocast, exit_autocast = torch.amp._enter_autocast, torch.amp._exit_autocast
+
+
+def rename_child(module: torch.nn.Module, old: str, new: str) -> None:
+    """Rename a submodule, and keep its place in `children()`."""
+    module._modules = {new if key == old else key: part for key, part in module._modules.items()}
+
+
+def codegen_of(graph: Graph) -> Any:
+    """What writes a graph's `forward`. For `ep.module()` it also knows how calls are nested."""
+    return graph._codegen
+
+
+def input_nesting(module: GraphModule) -> pytree.TreeSpec | None:
+    """How the arguments of `ep.module()` are nested; None for any other module."""
+    return getattr(module, "_in_spec", None)
+
+
+def pytree_children(container: Any) -> list[Any]:
+    return pytree.SUPPORTED_NODES[pytree._get_node_type(container)].flatten_fn(container)[0]
+
+
+# Symbolic sizes
+
+assume = torch._check  # records that a condition on symbolic sizes holds
+
+
+def original_expression(size: torch.SymInt) -> Any:
+    """A size's SymPy expression, before any symbol in it was replaced by an equal one."""
+    return size.node._expr
+
+
+@contextlib.contextmanager
+def on_new_guard(shape_env: ShapeEnv, hook: Callable[[Any, Any], None]) -> Iterator[None]:
+    """Call `hook(condition, its value)` just before each guard is recorded. It may raise."""
+    outer = shape_env._check_frozen
+    shape_env._check_frozen = hook  # type: ignore[method-assign,assignment]
+    try:
+        yield
+    finally:
+        shape_env._check_frozen = outer  # type: ignore[method-assign]
+
+
+@contextlib.contextmanager
+def unguarded_pooling() -> Iterator[None]:
+    """While tracing, stop torch 2.11 from tying a pooled size to the parity of the example's."""
+    outer = _meta_registrations.div_rtn
+    _meta_registrations.div_rtn = operator.floordiv
+    try:
+        yield
+    finally:
+        _meta_registrations.div_rtn = outer
+
+
+# Dynamo
+
+DYNAMO_FOLDER = os.path.dirname(eval_frame.__file__)
+CompileWrapper = torch._TorchCompileWrapper  # holds the options that `torch.compile` was given
+dynamo_config = _dynamo.config
+dynamo_counters = _dynamo.utils.counters
+
+
+def aot_autograd(**compilers: Any) -> Callable[..., Any]:
+    """A `torch.compile` backend that passes functional ATen graphs to `fw_compiler`."""
+    from torch._dynamo.backends.common import aot_autograd  # slow to import, and seldom needed
+
+    return aot_autograd(**compilers)
+
+
+def is_compile_entry(frame: FrameType) -> bool:
+    """Whether a stack frame is that of the function which `torch.compile` returned."""
+    code = frame.f_code
+    return code.co_name == "compile_wrapper" and code.co_filename == eval_frame.__file__
+
+
+def original_module(compiled: Any) -> torch.nn.Module | None:
+    """The module that `torch.compile` wrapped; None if `compiled` is no such wrapper."""
+    return getattr(compiled, "_orig_mod", None)
+
+
+def is_static_input(placeholder: Node) -> bool:
+    """Whether Dynamo expects the same tensor on every call, as it does for a module's buffer."""
+    return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
+def frame_changes_existing_objects() -> bool:
+    """Whether the frame that Dynamo is compiling stores anything in an object made before it."""
+    frame = getattr(symbolic_convert.tls, "current_tx", None)
+    changed = frame.output.side_effects._get_modified_vars() if frame else []
+    kinds = _dynamo.variables.base
+    existing = kinds.AttributeMutationExisting | kinds.ValueMutationExisting
+    return any(isinstance(variable.mutation_type, existing) for variable in changed)
+
+
+# CUDA. The public functions cost as much as a kernel launch, which a small model feels.
+# A CPU build of torch lacks some of these, and never calls them.
+
+current_device: Any = getattr(_C, "_cuda_getDevice", None)
+current_raw_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
+is_capturing: Any = getattr(_C, "_cuda_isCurrentStreamCapturing", None)
+empty_strided_cuda = _C._dynamo.guards._empty_strided_cuda  # (shape, strides, dtype)
+spin_gpu = torch.cuda._sleep  # keeps the GPU busy for a number of clock cycles

@@ -1,0 +1,229 @@
+"""Finds or builds the compiled module for one call of a Dynamo graph.
+
+Dynamo passes weights as arguments and shares a graph between all instances of a class, so engines
+are keyed by each weight's identity, and checked against its version and address.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import threading
+import weakref
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from refcompiler.calibration.batches import Data
+from refcompiler.errors import ExportError, InputError, OptionError, warn
+from refcompiler.export.tracing import choose_device
+from refcompiler.ir.program import Program
+from refcompiler.lowering.functionalization import shared_constants
+from refcompiler.options.settings import Settings
+from refcompiler.runtime.module import CompiledModule
+from refcompiler.torch_compile import calibration_replay, call_site
+from refcompiler.torch_compile.dynamo_graph import POSITION, DynamoGraph
+from refcompiler.torch_compile.weight_guard import WeightGuard
+from refcompiler.tuning import search
+
+# A weight that has gone stale this often, each time within two calls, stops being frozen.
+_MAX_INVALIDATIONS = 3
+# Python floats stop being frozen once they have taken this many sets of values.
+_MAX_FLOAT_VALUES = 8
+_MAX_SHAPE_RANGES = 8
+
+Selection = tuple[CompiledModule, list[Any], Hashable]
+
+
+@dataclasses.dataclass
+class _Entry:
+    """What has been compiled for one set of weights: a module for each range of shapes."""
+
+    guard: WeightGuard
+    owners: list[weakref.ref[torch.Tensor]]
+    modules: collections.deque[CompiledModule]
+    calls: int = 0
+
+
+class Dispatcher:
+    def __init__(
+        self, graph: DynamoGraph, settings: Settings, loader: Iterable[Any] | None
+    ) -> None:
+        self._graph, self._settings, self._loader = graph, settings, loader
+        self._lock = threading.RLock()
+        self._invalidations: collections.Counter[int] = collections.Counter()
+        self._untraceable = False
+        # The module, the positions of its inputs, and the position and id of one of its weights.
+        self._last: tuple[weakref.ref[CompiledModule], list[int], int, int] | None = None
+        self._freeze(graph.weights if settings.freeze_weights else [], graph.floats)
+
+    def run(self, args: Sequence[Any]) -> tuple[CompiledModule, Sequence[Any]] | None:
+        """The module for a call, and its outputs; None if PyTorch must run the call."""
+        if (hook := calibration_replay.capture_hook.get()) is not None:
+            hook(self, args)
+            return None
+        guess, results = self._start_early(args)
+        if (selected := self._select(args)) is None:
+            return None
+        module, inputs, key = selected
+        if module is guess:
+            return module, module.runner.write_back(inputs, results)
+        if module.can_start_early and self._weights:
+            self._last = (
+                weakref.ref(module),
+                self._live,
+                self._weights[0],
+                id(args[self._weights[0]]),
+            )
+        return module, module.run(inputs, key)
+
+    def _start_early(self, args: Sequence[Any]) -> tuple[CompiledModule | None, Sequence[Any]]:
+        """Start the last module again, so that the GPU works while the weights are checked."""
+        if self._last is not None:
+            reference, live, position, identity = self._last
+            if id(args[position]) == identity and (module := reference()) is not None:
+                inputs = [args[index] for index in live]
+                with contextlib.suppress(InputError):
+                    return module, module.compute(inputs, module.check(inputs))
+        return None, ()
+
+    def _select(self, args: Sequence[Any]) -> Selection | None:
+        with self._lock:
+            if self._untraceable:
+                return None
+            entry = self._entry(args)
+            entry.calls += 1
+            inputs = [args[index] for index in self._live]
+            for module in entry.modules:
+                with contextlib.suppress(InputError):
+                    key = module.check(inputs)
+                    overlaps = module.convention.mutated and module.overlap(
+                        inputs, [args[i] for i in self._weights]
+                    )
+                    return None if overlaps else (module, inputs, key)
+            program = self._capture(args)
+            if program is None:
+                return None
+            # The model's own tensor, not a copy, must be written to or returned.
+            shared = [node.meta.get(POSITION) for node in shared_constants(program)]
+            if any(position in self._weights for position in shared):
+                self._unfreeze(shared)
+            else:
+                program.signature.check(inputs)
+                data = self._calibration_data(program, args)
+                entry.modules.appendleft(search.compile_program(program, self._settings, data))
+                entry.calls -= 1
+            return self._select(args)
+
+    def snapshot(self, args: Sequence[Any]) -> list[Any]:
+        """A call's arguments, with copies of the tensors that are not frozen."""
+        live = set(self._live)
+        return [
+            x.detach().clone() if i in live and torch.is_tensor(x) else x
+            for i, x in enumerate(args)
+        ]
+
+    def _calibration_data(self, program: Program, args: Sequence[Any]) -> Data:
+        site, examples = call_site.current(), program.examples
+        assert examples is not None
+        if self._loader is None or site.compiled is None:
+            return lambda: [examples]
+        replay = calibration_replay.CalibrationReplay(site, self._loader, program.device)
+
+        def data() -> Iterator[Sequence[Any]]:
+            reached = False
+            for captured in replay.arguments_of(self):
+                if all(captured[index] is args[index] for index in self._weights):
+                    with contextlib.suppress(InputError):
+                        inputs = [captured[index] for index in self._live]
+                        program.signature.check(inputs)
+                        reached = True
+                        yield inputs
+            if not reached:
+                warn(
+                    "no calibration batch reaches one of the model's graphs at its present shapes, "
+                    "so it is calibrated on the tensors of this call"
+                )
+                yield examples
+
+        return data
+
+    def _capture(self, args: Sequence[Any]) -> Program | None:
+        device, settings = choose_device([], args), self._settings
+        if settings.device not in (None, device) and any(
+            torch.is_tensor(x) and x.dim() for x in args
+        ):
+            raise OptionError(
+                f"device is {settings.device}, but the call's tensors are on {device}; "
+                "torch.compile runs a model where it is"
+            )
+        try:
+            return self._graph.capture(
+                args, [*self._weights, *self._floats], settings.device or device
+            )
+        except ExportError as error:
+            if settings.pass_through_build_failures or settings.require_full_compilation:
+                raise
+            warn(f"a graph runs in PyTorch instead: {error}")
+            self._untraceable = True
+            return None
+
+    def _freeze(self, weights: list[int], floats: list[int]) -> None:
+        self._weights, self._floats = weights, floats
+        frozen = {*weights, *floats}
+        self._live = [index for index in range(len(self._graph.inputs)) if index not in frozen]
+        self._entries: dict[tuple[Any, ...], _Entry] = {}
+        self._newest: _Entry | None = None
+        self._last = None
+
+    def _unfreeze(self, positions: Sequence[int | None], because: str = "") -> None:
+        if because:
+            names = [node.name for i, node in enumerate(self._graph.inputs) if i in positions]
+            listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
+            warn(f"weights that {because} are passed to the engine, which is slower: {listed}")
+        self._freeze([index for index in self._weights if index not in positions], self._floats)
+
+    def _entry(self, args: Sequence[Any]) -> _Entry:
+        weights = [args[index] for index in self._weights]
+        identity = (*map(id, weights), *[repr(args[index].item()) for index in self._floats])
+        if (entry := self._entries.get(identity)) is not None:
+            changed = entry.guard.changed(weights)
+            if not changed:
+                return entry
+            self._invalidations.update(self._weights[i] for i in changed if entry.calls <= 2)
+            entry.modules.clear()
+        elif unversioned := [index for index in self._weights if args[index].is_inference()]:
+            self._unfreeze(unversioned, "were made under inference_mode, and so cannot be watched,")
+            return self._entry(args)
+        else:
+            self._invalidations.update(self._replaced_buffers(args))
+        if unstable := [
+            index for index in self._weights if self._invalidations[index] >= _MAX_INVALIDATIONS
+        ]:
+            self._unfreeze(unstable, "keep changing")
+            return self._entry(args)
+        if len({known[len(weights) :] for known in list(self._entries)}) >= _MAX_FLOAT_VALUES:
+            self._freeze(self._weights, [])
+            return self._entry(args)
+        entries = self._entries
+
+        def forget(_: Any) -> None:
+            # A weight's engines go with it, before its id can be reused.
+            if (gone := entries.pop(identity, None)) is not None:
+                gone.modules.clear()
+
+        owners = [weakref.ref(weight, forget) for weight in weights]
+        guard = WeightGuard(weights, self._graph.has_batch_norm)
+        self._newest = _Entry(guard, owners, collections.deque(maxlen=_MAX_SHAPE_RANGES))
+        entries[identity] = self._newest
+        return self._newest
+
+    def _replaced_buffers(self, args: Sequence[Any]) -> list[int]:
+        """The buffers whose replacement has just wasted a compilation."""
+        if self._newest is None or self._newest.calls > 2:
+            return []
+        owners = zip(self._weights, self._newest.owners, strict=True)
+        replaced = [(index, owner()) for index, owner in owners if owner() is not args[index]]
+        if any(isinstance(args[index], torch.nn.Parameter) for index, _ in replaced):
+            return []  # another instance
+        return [index for index, previous in replaced if previous is None]

@@ -1,0 +1,1 @@
+"""Searches that compile a model several times and measure the results."""

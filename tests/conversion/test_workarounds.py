@@ -1,0 +1,141 @@
+"""Each workaround applies where its fault can arise, and only there."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import refcompiler
+from refcompiler.conversion import builder, library
+from refcompiler.conversion.workarounds import table
+from refcompiler.support import registry
+
+from ..models import DEVICE, assert_close_at_tf32, build
+from ..runtime.test_simulator_against_engine import convolution, matmul, translated
+
+generator = torch.Generator().manual_seed(0)
+X, WEIGHT, BIAS, KERNEL = (
+    torch.randn(shape, generator=generator) / 2
+    for shape in ((2, 4, 6, 8), (8, 8), (8,), (4, 4, 1, 1))
+)
+
+
+@pytest.fixture
+def layers(monkeypatch):
+    """Converts a function of `X` without building it, and returns the kinds of its layers."""
+
+    def layers(function, switched_off=()):
+        found, rtx = [], library.load(False)
+        with monkeypatch.context() as patch:
+            patch.setattr(rtx, "workarounds", rtx.workarounds.keys() - set(switched_off))
+            patch.setattr(builder, "build", lambda given, _: found.extend(given.net.producers))
+            compiled = build(function, X, device="cpu", require_full_compilation=True)
+        assert_close_at_tf32(compiled(X), function(X))
+        return [producer.kind for producer in found]
+
+    return layers
+
+
+AT_RISK = {
+    "implicit-broadcast": lambda x: x - x[..., :1],
+    "short-reduction": lambda x: x.softmax(1),
+    "matmul-with-vector": lambda x: x[0, 0] @ x[0, 0, 0],
+    "matmul-of-one-term": lambda x: x[..., :1] @ x[..., :1, :],
+    "strided-slice": lambda x: x.sum(1, True).tanh()[..., ::2],
+    "image-concatenation": lambda x: torch.cat([F.conv2d(x, KERNEL), x], 3),
+    "lost-bias": lambda x: F.linear(x, WEIGHT, BIAS).relu().mT * 3,
+    "lost-second-cast": lambda x: F.linear(x, WEIGHT).half().flatten().float(),
+    "lost-first-cast": lambda x: (x > 0).int().half().float(),
+    "long-stride": lambda x: F.conv2d(x, KERNEL, stride=9),
+    "deconvolution": lambda x: (
+        F.conv_transpose2d(x, KERNEL.repeat(1, 1, 2, 2), stride=2, padding=1, dilation=2),
+        F.conv_transpose3d(x[..., None], KERNEL[..., None], stride=2),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", AT_RISK)
+def test_a_library_without_the_fault_gets_a_simpler_network_with_the_same_values(layers, name):
+    off = [name, "matmul-with-vector"] if name == "matmul-of-one-term" else [name]
+    assert len(layers(AT_RISK[name], off)) < len(layers(AT_RISK[name]))
+
+
+def test_a_reversal_of_one_element_is_no_reversal():
+    def reverse(net, x):
+        return x.slice([0], [1], [-1])
+
+    [reversal, _] = translated(reverse, [torch.ones(1)], gpu=False).net.producers
+    assert list(reversal.layer.stride) == [1]
+
+
+UNRELATED = {
+    "strided-slice": lambda x: (x @ WEIGHT, x.sum(), x[:, ::2] + 1),
+    "image-concatenation": lambda x: (F.conv2d(x, KERNEL), torch.cat([x, -x], 3)),
+    "transposed": lambda x: (x.mT + 1, torch.cat([F.conv2d(x, KERNEL), x], 1)),
+    "lost-bias": lambda x: (x @ WEIGHT, x.relu() * 3),
+    "lost-second-cast": lambda x: (x @ WEIGHT, x.half().float()),
+}
+
+
+@pytest.mark.parametrize("name", UNRELATED)
+def test_an_earlier_layer_that_does_not_produce_the_value_changes_nothing(layers, name):
+    assert "GATHER" not in layers(UNRELATED[name])
+
+
+def test_workarounds_are_chosen_by_library_and_version(monkeypatch):
+    mended = table.Workaround("a fault", "a remedy", versions={"tensorrt": "<10.12"})
+    monkeypatch.setitem(table.WORKAROUNDS, "mended", mended)
+    assert table.needed_by("tensorrt", "10.11.0.33") == {"mended": mended}
+    assert table.needed_by("tensorrt", "10.12.0.36") == {}
+    assert table.needed_by("tensorrt_rtx", "1.6.1.120").keys() == table.WORKAROUNDS.keys() - {
+        "mended"
+    }
+
+
+def test_the_docs_list_every_workaround():
+    page = (Path(__file__).parents[2] / "docs" / "internals.md").read_text(encoding="utf-8")
+    section = page.partition("## Faults of TensorRT-RTX")[2].partition("\n## ")[0]
+    assert re.findall(r"^\| `([a-z-]+)` \|", section, re.MULTILINE) == list(table.WORKAROUNDS)
+
+
+UNSAFE = {
+    "a stride above 8": lambda net, x: net.layer(
+        "convolution_nd", x, 6, (1, 1), torch.ones(6, 4, 1, 1), None, stride_nd=(9, 1)
+    ),
+    "broadcast of a computed tensor": lambda net, x: net.layer(
+        "elementwise", x, x.narrow(3, 0, 1), net.trt.ElementWiseOperation.SUB
+    ),
+    "softmax over a short dimension": lambda net, x: net.layer("softmax", x, axes=1),
+    "height or width": lambda net, x: net.concatenate([convolution(net, x)] * 2, 3),
+    "slice that fills": lambda net, x: net.layer(
+        "slice", x, [-1] * 4, [2] * 4, [1] * 4, mode=net.trt.SampleMode.FILL
+    ),
+    "with a step, of a reduction": lambda net, x: net.layer(
+        "slice",
+        net.layer("reduce", x, net.trt.ReduceOperation.SUM, 2, True),
+        [0] * 4,
+        [1, 1, 1, 2],
+        [1, 1, 1, 2],
+    ),
+    "sums one term": lambda net, x: matmul(net, x.narrow(3, 0, 1), x.narrow(3, 1, 1)),
+    "3-D deconvolution": lambda net, x: net.layer(
+        "deconvolution_nd", x.with_rank(5), 1, (1, 1, 1), torch.ones(2), None
+    ),
+}
+
+
+@pytest.mark.parametrize("form", UNSAFE)
+def test_the_builder_refuses_what_the_engine_gets_wrong(form):
+    with pytest.raises(refcompiler.RefCompilerError, match=f"{form} is not safe"):
+        builder.build(translated(UNSAFE[form], [X], gpu=DEVICE == "cuda"))
+
+
+def test_a_users_converter_with_an_unsafe_layer_is_refused_on_every_device(monkeypatch):
+    monkeypatch.setattr(registry, "CONVERTERS", dict(registry.CONVERTERS))
+    refcompiler.converter("aten.neg")(UNSAFE["softmax over a short dimension"])
+    x = X.to(DEVICE)
+    with pytest.warns(refcompiler.RefCompilerWarning, match="runs in PyTorch.*is not safe"):
+        compiled = build(torch.neg, x, pass_through_build_failures=False)
+    assert torch.equal(compiled(x), -x)

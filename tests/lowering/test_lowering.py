@@ -1,0 +1,141 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import refcompiler
+from refcompiler.testing import lower_graph_testing
+
+from ..models import Function, accelerated_ops, build, conv_net, ranged
+
+aten = torch.ops.aten
+X = torch.linspace(-2, 2, 384).view(2, 3, 8, 8)
+
+
+def test_lower_graph_testing_reports_both_kinds_of_surprise():
+    seen, unseen = lower_graph_testing(
+        Function(F.silu),
+        [X],
+        expected_ops={aten.sigmoid.default, aten.cos.default},
+        unexpected_ops={aten.mul.Tensor, aten.silu.default},
+    )
+    assert (seen, unseen) == ({aten.mul.Tensor}, {aten.cos.default})
+
+
+def test_lower_graph_testing_can_be_used_again_and_again():
+    for size in range(1, 12):
+        found = lower_graph_testing(torch.sin, [torch.ones(size)], expected_ops={aten.sin.default})
+        assert found == (set(), set())
+
+
+def test_testing_partitioning_looks_only_inside_segments():
+    arguments = {
+        "expected_ops": {aten.add.Tensor},
+        "torch_executed_ops": {aten.add.Tensor},
+        "min_block_size": 1,
+    }
+    model = Function(lambda x: (x + 1).abs())
+    assert lower_graph_testing(model, [X], **arguments)[1] == set()
+    assert lower_graph_testing(model, [X], **arguments, testing_partitioning=True)[1] == {
+        aten.add.Tensor
+    }
+
+
+def test_a_fold_that_would_overflow_float16_is_not_made():
+    model = conv_net()
+    model[0].weight.fill_(100)
+    model[0].bias.zero_()
+    model[1].running_mean.zero_()
+    model[1].running_var.zero_()
+    model[1].weight.fill_(4)
+    x = torch.full((1, 3, 3, 3), 2.0**-10).half()
+    compiled = build(model.half(), x)
+    assert "aten._native_batch_norm_legit_no_training.default" in accelerated_ops(compiled)
+    torch.testing.assert_close(compiled(x), model(x), rtol=2e-3, atol=0)
+
+
+def test_a_large_fill_is_computed_and_a_small_one_folded():
+    def ops(side):
+        x = torch.ones(side, 1)
+        return accelerated_ops(build(lambda x: (x + torch.full((side, side), 2.0)).sum(), x))
+
+    assert "aten.full.default" not in ops(4)
+    assert "aten.full.default" in ops(2048)
+
+
+def test_random_ops_are_not_folded_dropped_or_reordered():
+    def model(x):
+        first, _unused = torch.rand(4), torch.rand(4)
+        return torch.randn_like(x * 2) - first + torch.rand(4)
+
+    x = torch.ones(4)
+    for fast in (True, False):
+        compiled = build(model, x, use_fast_partitioner=fast)
+        for seed in (1, 2):
+            assert torch.equal(*[(torch.manual_seed(seed), f(x))[1] for f in (compiled, model)])
+
+
+def test_an_op_whose_parts_cannot_all_run_in_tensorrt_stays_whole():
+    compiled = build(lambda x: F.silu(x.double()).float() + 1, X)
+    assert "aten.silu.default" in [op for op, _, _ in compiled.summary.fallbacks]
+
+
+def test_a_decomposition_may_not_narrow_the_shapes():
+    def model(x):
+        return F.adaptive_avg_pool2d(x.permute(2, 0, 1), (2, 2)) + 1
+
+    compiled = build(model, ranged(3, 4, 9, 4, 2), device="cpu")
+    for height in (3, 4, 9):
+        x = torch.randn(height, 4, 2)
+        torch.testing.assert_close(compiled(x), model(x))
+
+
+def test_experimental_decompositions_reach_further():
+    def model(x):
+        return torch.ops.aten.lift(-x)
+
+    assert accelerated_ops(build(model, X)) == ["aten.neg.default"]
+    compiled = build(model, X, enable_experimental_decompositions=True)
+    assert compiled.summary.fallbacks == []
+    assert torch.equal(compiled(X), model(X))
+
+
+class Accumulator(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(2))
+
+    def forward(self, x):
+        return self.total.add_(x) * 1
+
+
+@pytest.mark.parametrize("decomposed", [False, True])
+def test_a_mutated_buffer_belongs_to_the_compiled_module(decomposed):
+    model, x = Accumulator(), torch.ones(2)
+    program = torch.export.export(model, (x,))
+    compiled = refcompiler.compile(
+        program.run_decompositions() if decomposed else program, min_block_size=1
+    )
+    assert [compiled(x)[0].item() for _ in range(3)] == [1, 2, 3]
+    assert model.total.tolist() == [0, 0]
+
+
+@torch.library.custom_op("refcompiler_tests::double_", mutates_args=["x"])
+def double_(x: torch.Tensor) -> None:
+    x.mul_(2)
+
+
+def test_a_custom_op_that_writes_to_its_argument():
+    def model(x):
+        y = x + 1
+        before = y.sum()
+        double_(y[0])
+        return y - before
+
+    torch.testing.assert_close(build(model, X)(X), model(X))
+
+
+def test_idle_dropout_returns_its_input_as_eager_does():
+    """PyTorch does not promise it, and AOTAutograd copies, so this is no conformance case."""
+    compiled = build(lambda x: (F.dropout(x, training=False), -x), X)
+    assert compiled(X)[0].data_ptr() == X.data_ptr()

@@ -1,0 +1,109 @@
+"""Reading and merging reports."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from refcompiler import cli
+from refcompiler.testing import scoreboard
+from refcompiler.testing.results import merging, summary
+
+# As the first release wrote it.
+OLDEST = {
+    "schema": 1,
+    "backend": "mine",
+    "executor": "mine",
+    "tier": "quick",
+    "environment": {"device": "cpu", "hardware": "x86_64", "torch": "2.13.0", "version": "1"},
+    "complete": True,
+    "totals": {"passed": 1},
+    "cases": [
+        {"id": "a/one", "outcome": "passed", "as_expected": True, "seconds": 0.2, "message": ""}
+    ],
+}
+
+
+def write(folder, name, cases=None, **header):
+    listed = {"cases": [{"id": id, "outcome": x} for id, x in cases.items()]} if cases else {}
+    (folder / name).write_text(json.dumps({**OLDEST, **listed, **header}))
+    return str(folder / name)
+
+
+def merge(folder, *paths):
+    status = cli.main(["merge", *paths, "-o", str(folder / "all.json")])
+    return status, merging.read(folder / "all.json")
+
+
+def test_an_older_report_is_merged_whole(tmp_path):
+    status, merged = merge(tmp_path, write(tmp_path, "old.json"))
+    assert status == 0 and OLDEST.items() <= merged.items()
+
+
+def test_shards_from_two_machines(tmp_path, capsys):
+    other = {**OLDEST["environment"], "hardware": "arm64"}
+    first = write(tmp_path, "1.json", {"a/one": "passed", "a/both": "wrong"}, shard="1/2")
+    cases = {"b/two": "fallback", "a/both": "passed", "a/one": "skipped"}
+    second = write(tmp_path, "2.json", cases, shard="2/2", environment=other)
+    status, merged = merge(tmp_path, first, second)
+    assert (status, merged["complete"], "shard" in merged) == (0, True, False)
+    assert merged["totals"] == {"passed": 1, "fallback": 1, "wrong": 1}
+    assert merged["environment"]["hardware"] == "arm64, x86_64"
+
+    status, merged = merge(tmp_path, first, first)
+    assert (status, merged["complete"]) == (1, False)
+    assert "shard 2/2 is missing" in capsys.readouterr().out
+
+
+def test_a_surprise_in_a_shard_fails_the_merge(tmp_path, capsys):
+    path = tmp_path / "r.json"
+    path.write_text(json.dumps(OLDEST).replace('"as_expected": true', '"as_expected": false'))
+    assert merge(tmp_path, str(path))[0] == 1
+    assert "Not as expected: a/one" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("content", "problem"),
+    [
+        ("", "Expecting value"),
+        ("[" * 100_000, "recursion"),
+        ("[]", "no schema number"),
+        ({"schema": 2}, "it has schema 2, and this release reads up to 1"),
+        ({"cases": None}, "cases is missing"),
+        ({"cases": [{"outcome": "passed"}]}, "case 1 has no id"),
+        ({"cases": [{"id": "a", "outcome": ["fine"]}]}, "a has the unknown outcome"),
+        ({"cases": [{"id": "a", "outcome": "wrong", "error": float("nan")}]}, "a has a bad"),
+        ({"shard": "3/2"}, "not like 2/4"),
+        ({"stale": "a"}, "stale is not a list"),
+        ({"backend": "other"}, "the reports differ in backend: 'mine' and 'other'"),
+        ({"backend_options": ["a=1"]}, "differ in backend_options"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_bad_report_is_refused_and_nothing_is_written(tmp_path, capsys, content, problem):
+    text = content if isinstance(content, str) else json.dumps({**OLDEST, **content})
+    (tmp_path / "bad.json").write_text(text)
+    paths = [write(tmp_path, "good.json"), str(tmp_path / "bad.json")]
+    assert cli.main(["merge", *paths, "-o", str(tmp_path / "all.json")]) == 2
+    assert problem in capsys.readouterr().err and not (tmp_path / "all.json").exists()
+
+
+def test_the_summary_by_area():
+    outcomes = {"a/1": "passed", "a/2": "passed", "a/3": "wrong", "long/1": "skipped"}
+    assert list(summary.by_area([{"id": id, "outcome": x} for id, x in outcomes.items()])) == [
+        "area  cases  passed  skipped  wrong  score",
+        "a         3       2        .      1    66%",
+        "long      1       .        1      .     0%",
+        "all       4       2        1      1    50%",
+    ]
+
+
+def test_runs_of_one_backend_get_the_shortest_labels_that_differ(tmp_path):
+    other = {**OLDEST["environment"], "device": "cuda", "torch": "2.11.0"}
+    headers = [{"executor": "gpu", "environment": other}, {}, {"backend_options": ["fast=1"]}]
+    paths = [write(tmp_path, f"{index}.json", **header) for index, header in enumerate(headers)]
+    assert scoreboard.labels([merging.read(Path(path)) for path in paths]) == [
+        "mine (executor gpu)",
+        "mine (executor mine, options none)",
+        "mine (executor mine, options fast=1)",
+    ]

@@ -1,0 +1,1 @@
+"""Scripts for maintainers. Run one with `python -m tools.NAME`."""
