@@ -1,1 +1,1 @@
-"""What a PyTorch compiler backend costs. Run it with `pytest bench/`."""
+"""Latency, compile time and memory of a PyTorch compiler backend. Run with `pytest bench/`."""

@@ -1,4 +1,4 @@
-"""Latency of a compiled model beside eager's. Each is checked before it is timed."""
+"""Latency of compiled models against eager. Each model's results are checked before timing."""
 
 import pytest
 
@@ -31,7 +31,8 @@ def pytest_generate_tests(metafunc):
 
 
 @replayed
-@pytest.mark.filterwarnings("ignore:Benchmark fixture was not used")  # by one that fails
+# A test that fails or skips submits no timings, which pytest-benchmark would warn about.
+@pytest.mark.filterwarnings("ignore:Benchmark fixture was not used")
 def test_latency(submit, scheduler, workload, point, contestant):
     variant = contestant  # saved runs record the parameter under that name
     result = scheduler.result(workload, variant)

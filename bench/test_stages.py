@@ -1,4 +1,4 @@
-"""How refcompiler's own stages grow with the size of the graph."""
+"""How the time of refcompiler's compile stages grows with the size of the graph."""
 
 from functools import partial
 
@@ -7,7 +7,7 @@ from torch import nn
 
 from refcompiler.testing.benchmark import stages
 from refcompiler.testing.benchmark.plugin import is_timing, replayed
-from refcompiler.testing.benchmark.variants import tested as contestant_of
+from refcompiler.testing.benchmark.variants import tested as variant_under_test
 from refcompiler.testing.cases import Case, Net, Random
 from refcompiler.testing.runner.target import target_of
 
@@ -41,4 +41,4 @@ def test_stages(submit, pytestconfig, nodes):
     rounds = 3 if is_timing(pytestconfig) else 1
     figures = stages.measure(target.adapter.stages, case, target.device, rounds)
     figures["environment"] = target.environment
-    submit(case.id, contestant_of(target), figures.pop("samples"), figures)
+    submit(case.id, variant_under_test(target), figures.pop("samples"), figures)

@@ -42,7 +42,7 @@ class Interrupted(nn.Sequential):
 
 
 def damped_resnet():
-    """Its activations stay as small as a trained one's, so that autocast's range rule is idle."""
+    """A ResNet with activations as small as a trained one's, so autocast keeps none in float32."""
     model = zoo.ResNet()
     for block in list(model)[2:-3]:
         block.branch[-1][0].weight.data /= 8

@@ -1,4 +1,4 @@
-"""Autocast two pretrained encoders to float16 within a 1% error budget, beside plain `.half()`.
+"""Autocast two pretrained encoders to float16 within a 1% error budget, versus plain `.half()`.
 
 Needs `transformers`, and downloads about 400 MB on the first run.
 """

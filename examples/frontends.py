@@ -1,4 +1,4 @@
-"""One model through both front doors, with an op kept in PyTorch."""
+"""One model through both frontends (export and `torch.compile`), with an op kept in PyTorch."""
 
 import torch
 from torch import nn

@@ -42,7 +42,7 @@ small_backend = aot_autograd(fw_compiler=compile_aten, decompositions=core_aten_
 
 def toy(a, b):
     x = a / (torch.abs(a) + 1)
-    if b.sum() < 0:  # Dynamo breaks the graph here, so the backend gets each branch apart
+    if b.sum() < 0:  # Dynamo breaks the graph here, so each branch is compiled separately
         b = b * -1
     return x * b
 

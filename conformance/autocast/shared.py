@@ -1,4 +1,4 @@
-"""What the autocast cases share."""
+"""Inputs, models and helpers that the autocast cases share."""
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +8,7 @@ from refcompiler.testing.cases import Random
 
 from ..common import quick_if
 
-LOW = "low"  # in a list of output dtypes: the case's short float
+LOW = "low"  # in a list of output dtypes, stands for the case's half-precision dtype
 X, IMAGE = Random(4, 16), Random(2, 4, 8, 8)
 SMALL, LARGE = Random(4, 16, within=(1, 2)), Random(4, 16, within=(600, 700))
 QUIET, LOUD = torch.ones(4, 16), torch.full((4, 16), 30.0)
@@ -54,7 +54,9 @@ def normed():
 def add_to(
     cases, name, model, *args, outputs, lows=(float16, bfloat16), quick=False, rules=None, **fields
 ):
-    # Each rule is the same code for either short float, and whole models are slow.
+    """Add a case for each dtype in `lows`. `rules` holds `autocast_*` options, unprefixed."""
+    # Rules work alike in both half dtypes and whole models are slow, so most of the second dtype's
+    # cases, and some models, run only in the full tier.
     usual = lows if name.startswith(("protected/", "region/")) else lows[:1]
     if name in ("models/mobilenet", "models/vit", "models/gpt2"):
         usual = ()

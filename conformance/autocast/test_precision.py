@@ -1,4 +1,4 @@
-"""Autocast: each node runs in a short float unless a rule keeps it in float32."""
+"""Autocast: each node runs in half precision unless a rule keeps it in float32."""
 
 from functools import partial
 
@@ -16,7 +16,7 @@ add = partial(add_to, cases)
 aten = torch.ops.aten
 
 
-# With no rule in play, everything is low.
+# When no rule applies, everything runs in half precision.
 
 BY_DEFAULT = {
     "linear": (Net(partial(nn.Linear, 16, 8)), X),
@@ -54,7 +54,7 @@ add(
     may_fall_back=True,
 )
 
-# What is not a short-float matter is never cast.
+# Integers, masks, float64 and values that need all their bits are never cast to half precision.
 
 BIG = Random(4, 16, dtype=int64, within=(2**40, 2**41))
 add("uncast/integers", lambda x, n: (x * 2, n + 1), X, BIG, outputs=[LOW, int64])
@@ -111,10 +111,11 @@ add(
     segments=1,
 )
 
-# The name and op rules.
+# The name and op rules: `excluded_nodes` and `excluded_ops` keep matching nodes in float32.
 
 
 def kept(*positions):
+    """The dtypes of `Named`'s five outputs, when those at these positions stay in float32."""
     return [float32 if index in positions else LOW for index in range(5)]
 
 
@@ -154,7 +155,7 @@ add(
     rules={"rules": [lambda node: node.modules == ("block",)]},
 )
 
-# The range rule.
+# The range rule: a node stays in float32 if its inputs or outputs exceed `max_output_threshold`.
 
 
 def heavy_linear():
@@ -212,7 +213,8 @@ add(
     rules={"calibration_dataloader": [QUIET]},
 )
 
-# The depth rule: kept when the limit is one below the op's depth, and not when it equals it.
+# The depth rule: an op stays in float32 if it sums more than `max_depth_of_reduction` terms. Each
+# entry starts with its op's depth, and is tested with a limit of depth - 1 and of depth.
 
 DEPTHS = {
     "matmul": (16, lambda x, y: x @ y.T, X, X),

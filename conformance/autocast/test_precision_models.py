@@ -1,4 +1,4 @@
-"""Autocast beside `torch.autocast` regions and graph breaks, and on whole models."""
+"""Autocast combined with `torch.autocast` regions and graph breaks, and on whole models."""
 
 from functools import partial
 
@@ -150,7 +150,7 @@ for name, (model, *args) in KEEPS_DTYPES.items():
 
 
 class Sensitive(nn.Module):
-    """Nothing here is large enough for the range rule, and yet the middle cancels."""
+    """No value is large enough for the range rule, but `+ 400 - 400` cancels in half precision."""
 
     def __init__(self):
         super().__init__()

@@ -15,7 +15,7 @@ add = partial(add_to, cases)
 aten = torch.ops.aten
 
 # Each of these overflows or cancels if the protected op really runs in low precision, even when
-# its result is then cast to float32. tests/test_autocast.py checks that they do.
+# its result is then cast to float32. tests/autocast/test_autocast.py checks that they do.
 
 NO_RANGE = {"max_output_threshold": INF}
 

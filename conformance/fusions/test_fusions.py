@@ -1,4 +1,4 @@
-"""Short chains whose ops are each right alone, and which a compiler has fused wrongly."""
+"""Short chains of ops that are each correct alone, but that a compiler has fused incorrectly."""
 
 from functools import partial
 
@@ -52,7 +52,7 @@ for dtype in (torch.float32, torch.bfloat16):
 
 
 class Between(nn.Module):
-    """Two convolutions, which may read and write their neighbour's memory in place."""
+    """An op between two convolutions, which a compiler may fold into their reads and writes."""
 
     def __init__(self, step):
         super().__init__()
@@ -87,7 +87,7 @@ for name, step in BETWEEN_CONVOLUTIONS.items():
 
 
 class Pooled(nn.Module):
-    """Its sums over the image are beyond float16, and its means are not."""
+    """The sums over the image overflow float16, but the means do not."""
 
     def __init__(self):
         super().__init__()

@@ -1,4 +1,4 @@
-"""Architectures as their libraries write them, small and with random weights, are one segment."""
+"""Small versions of library architectures, with random weights, each run as one segment."""
 
 import importlib
 from functools import partial
@@ -13,10 +13,13 @@ cases = Cases("architectures")
 
 
 def add(name, build, *shapes, needs=(), tier="standard"):
-    """A shape of floats is a tuple; token ids are a `Random`. The full tier adds a short float."""
-    # In float16 alone, BART branches on whether it has overflowed, which no graph can hold.
-    short = torch.bfloat16 if name == "bart" else torch.float16
-    for dtype, its_tier in ((torch.float32, tier), (short, "full")):
+    """Add a float32 case, and a half-precision one in the full tier.
+
+    Each of `shapes` is a tuple, for a float input, or a `Random`, for token ids.
+    """
+    # Only in float16, BART has a data-dependent overflow check, which would break the graph.
+    half = torch.bfloat16 if name == "bart" else torch.float16
+    for dtype, its_tier in ((torch.float32, tier), (half, "full")):
         inputs = [x if isinstance(x, Random) else Random(*x, dtype=dtype) for x in shapes]
         model = Net(build, dtype)
         cases.add(f"{name}/{dtype}", model, *inputs, segments=1, needs=needs, tier=its_tier)
@@ -38,7 +41,7 @@ add(
 
 
 class Transformer(nn.Module):
-    """A model of the transformers package, from positional inputs to its first output."""
+    """Wraps a `transformers` model to take positional inputs and return its first output."""
 
     def __init__(self, kind, config, names=(), part=None):
         super().__init__()
@@ -64,7 +67,8 @@ class WithPast(Transformer):
         return logits, cache.layers[0].keys, cache.layers[0].values
 
 
-# The usual 0.02 would leave attention so even that a wrong mask or position barely shows.
+# The default `initializer_range` of 0.02 would make attention so uniform that a wrong mask or
+# position barely changes the result.
 SMALL = {
     "hidden_size": 32,
     "intermediate_size": 48,

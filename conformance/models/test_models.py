@@ -26,7 +26,7 @@ def tokens(dtype, dynamic):
 
 
 def keep_first(ids):
-    """Token 0 is padding, and a sequence of nothing else has no defined result."""
+    """Make the first token a real one: 0 is padding, and all padding has no defined result."""
     ids[:, 0] = 1
     return ids
 

@@ -38,7 +38,7 @@ for dtype in ALL:
         Random(3, 8, dtype=dtype),
         output_dtypes=[as_number, as_float, as_float, torch.bool],
     )
-    # A 0-dim tensor yields to a dimensioned one of its own category.
+    # In type promotion, a 0-dim tensor does not widen a tensor of the same category (int or float).
     cases.add(
         f"zero-dim-operands/{dtype}",
         lambda x, whole, real: (x + whole, x * real),
@@ -156,7 +156,7 @@ for dtype in (float16, bfloat16):
 
 wide = Cases("64-bit")
 
-# None of these survives a trip through int32 or float64.
+# The large values here change if they pass through int32, and the largest through float64 too.
 LARGE = torch.tensor([2**62 + 1, -(2**61) - 3, 2**53 + 1, 2**31 + 7, -5, 0])
 ON_INT64 = {
     "add": lambda x: x + 1,
@@ -193,13 +193,13 @@ for name, function in ON_INT64.items():
     wide.add(f"int64/{name}", function, LARGE, segments=1, tier=quick_if(name in ("add", "sum")))
 
 
-def integer_product(case_id, device):
+def integer_matmul(case_id, device):
     if device.type == "cuda":
         raise unittest.SkipTest("eager has no integer matmul on CUDA")
     return Case(case_id, torch.matmul, [Random(8, 8, dtype=int64, within=(2**27, 2**29))] * 2)
 
 
-wide.defer("int64/matmul", integer_product, "standard")
+wide.defer("int64/matmul", integer_matmul, "standard")
 
 ON_FLOAT64 = {
     "pointwise": lambda x: torch.tanh(x) * 3 - x,
@@ -226,7 +226,7 @@ wide.add(
 )
 wide.add("truncated/keeps-int64", lambda x: x + 1, LARGE, options={"truncate_double": True})
 
-# Both roundings count: a compiler may not go straight to the last dtype.
+# Each cast in a chain rounds, so a compiler may not skip straight to the last dtype.
 ROUNDED = torch.tensor([2049, -4099, 70000, 259, 3])
 cases.add(
     "casts-in-a-row",

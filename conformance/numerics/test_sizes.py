@@ -1,4 +1,4 @@
-"""Long axes, where a kernel splits its work, has a tail, or sums in too short a type."""
+"""Long axes, where a kernel splits its work, has a partial last block, or accumulates error."""
 
 import torch
 import torch.nn.functional as F
@@ -33,7 +33,7 @@ cases.add("counts", lambda x: (x.sum(), x.cumsum(0)[-1]), Random(2 * LONG, dtype
 cases.add("any-of-many", lambda x: (x.any(1), x.all(1)), torch.ones(2, 2**16, dtype=torch.bool))
 cases.add("int32-sum", torch.sum, Random(1031, dtype=torch.int32, within=(2**29, 2**31 - 1)))
 
-# With terms of one sign, a running sum in the short type soon stops growing.
+# With terms of one sign, a running sum kept in half precision soon stops growing.
 ACCUMULATING = {
     "sums": lambda x: (x.sum(1), x.T.sum(0), x.mean(1), x.var(1), x.norm(dim=1)),
     "cumsum": lambda x: x.cumsum(1),

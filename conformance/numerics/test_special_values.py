@@ -23,6 +23,7 @@ ROWS = torch.tensor(
 
 
 def each(names):
+    """A function that applies each of the named torch functions to its operands."""
     functions = [getattr(torch, name, None) or getattr(F, name) for name in names.split()]
     return lambda *operands: [function(*operands) for function in functions]
 
@@ -101,7 +102,7 @@ cases.add(
     EDGES[1:],
 )
 cases.add("as-truth-values", lambda x: (x.bool(), x.logical_and(x.flip(0))), EDGES)
-# One NaN, which only the results that read it may show.
+# The input has one NaN, which must reach only the results that depend on it.
 ONE_NAN = torch.arange(64.0).sub(20).index_fill(0, torch.tensor(11), NAN).view(8, 8) / 8
 SPREADS = {
     "reductions": lambda x: (x.max(), x.min(), x.amin(1), x.mean(0)),

@@ -1,4 +1,4 @@
-"""A valid call of an ATen overload, made from one tensor of shape `SHAPE`."""
+"""Builds a valid call of each ATen overload from one tensor of shape `SHAPE`."""
 
 import functools
 
@@ -8,7 +8,7 @@ SHAPE = (2, 4, 6, 6)
 
 
 def core_overloads():
-    """By name, such as `add.Tensor`."""
+    """The Core ATen overloads by name, such as `add.Tensor`."""
     found = {}
     for schema in torch._C._jit_get_all_schemas():
         space, _, name = schema.name.partition("::")
@@ -24,7 +24,7 @@ def core_overloads():
 
 
 def why_not_inference(name):
-    """For the core overloads that no compiler of inference graphs is asked to take."""
+    """Why an inference compiler need not support this overload, or None if it must."""
     packet = name.partition(".")[0]
     if "backward" in packet:
         return "backward op"
@@ -40,7 +40,7 @@ def index(x, *values):
 
 
 def picks(x):
-    """Distinct along dimension 1."""
+    """Indices for gather and scatter along dimension 1, with no duplicates along it."""
     return index(x, 3, 0).view(1, 2, 1, 1).expand(2, 2, 6, 6)
 
 
@@ -56,7 +56,8 @@ def size_times(op, x, *args):
     return x * op(x, *args)
 
 
-# By overload or by packet. Other ops get `x` for each tensor, and `USUAL` for what has no default.
+# Keyed by overload or op name. Any other op is called from its schema: `x` for each tensor, and a
+# value from `USUAL` or `_usual` for each other argument that has no default.
 CALLS = {
     "_adaptive_avg_pool2d": lambda op, x: op(x, [4, 5]),
     "_adaptive_avg_pool3d": lambda op, x: op(x, [3, 4, 2]),
@@ -155,7 +156,7 @@ def _usual(op, parameter):
 
 
 def call_of(op):
-    """A function of `x`. It copies `x` first, so that a view op has work to give a backend."""
+    """A function that calls `op` on a copy of `x`, so that even a view op gives a backend work."""
     name = op.__name__
     call = CALLS.get(name) or CALLS.get(name.partition(".")[0])
     if call is None:

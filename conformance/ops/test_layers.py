@@ -31,7 +31,7 @@ class ReadsBeforeNorm(nn.Module):
 
 
 class SharedConvolution(ReadsBeforeNorm):
-    """Folding the norm into one use of the weights must leave the other alone."""
+    """Folding the norm into one use of the convolution's weights must not change the other use."""
 
     def forward(self, x):
         return self.conv(self.norm(self.conv(x)))

@@ -121,7 +121,7 @@ family(
 )
 family({"einsum": lambda x, y: torch.einsum("bij,bkj->bik", x, y)}, FLOATS, (2, 5, 16), (2, 7, 16))
 
-# Each negates first: a bare view of an input has to stay a view, and so needs no backend.
+# The view ops negate too: a plain view of an input would leave the backend nothing to compute.
 family(
     {
         "reshape": lambda x: (-x).reshape(6, -1),

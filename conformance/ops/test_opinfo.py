@@ -16,13 +16,17 @@ cases = Cases("opinfo")
 
 
 def uninitialised(sample):
+    """For ops that return uninitialised memory: compare only the shape, dtype and device."""
     return lambda result, *tensors: torch.zeros(
         result.shape, dtype=result.dtype, device=result.device
     )
 
 
 def ranking(parameters):
-    """Ties leave the indices open, so check what they select, and that none is used twice."""
+    """Indices of tied values are unspecified, so check what they select, and that none repeats.
+
+    `parameters` is a dummy function with the op's signature, used to find `dim` in a sample.
+    """
 
     def observer(sample):
         given = inspect.signature(parameters).bind(*sample.args, **sample.kwargs)
@@ -68,7 +72,7 @@ def make(op_name, dtype_name, name, case_id, device):
     return Case(case_id, function, tensors, observe=observe)
 
 
-# These round nothing, so a short float adds little.
+# These ops only move data, so a half-precision sample adds little coverage.
 ONLY_MOVES = re.compile(
     r"split|stack|atleast|flip|view|reshape|squeeze|transpose|permute|expand|chunk|narrow|movedim"
     r"|conj|resolve|diag|broadcast|unbind|ravel|flatten|roll|rot90|^tile|^m?[TH]$|dropout|empty"
@@ -77,7 +81,7 @@ ONLY_MOVES = re.compile(
 
 
 def standard(op_name, by_dtype):
-    """A sample in float32, one in a short float, and one in an integer or bool, picked by hash."""
+    """The standard tier's samples, picked by hash: one each in float32, half, and int or bool."""
 
     def priority(pair):
         is_trivial = bool(re.search(r"^0d|\b0x|x0\b|x0x", pair[1]))

@@ -1,4 +1,4 @@
-"""Builder and runtime options leave the results right, and keep their own promises."""
+"""Builder and runtime options keep the results correct, and have their documented effect."""
 
 import torch
 from torch import nn
@@ -56,8 +56,9 @@ cases.add(
 )
 cases.add("dryrun", Net(network), Random(2, 3, 8, 8), options={"dryrun": True})
 
-# With these options the oracle grants neither TF32 nor half accumulation, whatever is declared.
-PRODUCTS = {
+# With these options the error bounds allow no TF32 (`disable_tf32`) or no half-precision
+# accumulation (`use_fp32_acc`), whatever the adapter declares.
+MATMULS = {
     "matmul": lambda dtype: (
         torch.matmul,
         Random(64, 4096, dtype=dtype),
@@ -76,7 +77,7 @@ PRODUCTS = {
         *[Random(1, 2, 64, 64, dtype=dtype)] * 3,
     ),
 }
-for name, make in PRODUCTS.items():
+for name, make in MATMULS.items():
     tier = quick_if(name == "matmul")
     exact = {"options": {"disable_tf32": True}, "may_fall_back": True}
     cases.add(f"disable_tf32/{name}", *make(torch.float32), **exact, tier=tier)

@@ -28,7 +28,7 @@ def chain(x, y):
 
 
 def diamond(x, y):
-    """The two products cannot share a segment: a path between them leaves it."""
+    """The two multiplications cannot share a segment: the excluded tanh lies between them."""
     shared = x * y
     return shared.tanh() * shared.sin()
 

@@ -1,4 +1,4 @@
-"""Promises that take several steps to check, written in unittest style."""
+"""Behaviour that takes several steps to check, written in unittest style."""
 
 import importlib.metadata
 import subprocess

@@ -1,5 +1,8 @@
-"""The harness behind `conformance/` and `bench/`. Public here: what an adapter is written with,
-and a tool for testing the compiler's passes."""
+"""The harness behind `conformance/` and `bench/`.
+
+It exports the classes needed to write an adapter, which connects a compiler backend to the suites,
+and `lower_graph_testing`, for testing the compiler's passes.
+"""
 
 from refcompiler.testing.adapters import Adapter, Compiled, DynamoBackend, Placement, Request
 from refcompiler.testing.adapters.lowering import lower_graph_testing

@@ -24,7 +24,7 @@ class Dynamic(NamedTuple):
 
 
 class Guarded(Dynamic):
-    """One on which ops put conditions: Dynamo refuses to be told its range, and may recompile."""
+    """A dynamic dimension that ops guard on. Dynamo rejects a fixed range, and may recompile."""
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -32,7 +32,7 @@ class Random:
     """A tensor argument, drawn afresh for each call.
 
     Floats are standard normal and integers lie in [-9, 9], unless `within` gives an interval.
-    `then` reworks the drawn tensor, for instance to change its strides.
+    `then` transforms the drawn tensor, for instance to change its strides.
     """
 
     shape: tuple[int | Dynamic, ...]
@@ -93,20 +93,22 @@ class _Function(nn.Module):
 
 @dataclasses.dataclass(frozen=True)
 class Case:
+    """A model and its inputs. Its compiled results must agree with eager PyTorch's."""
+
     id: str
     model: Net | Callable[..., Any]
     args: Sequence[Any]  # `Random`s, tensors and plain values, nested at will
     kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     more: Sequence[Sequence[Any]] = ()  # the positional arguments of further calls
-    options: Mapping[str, Any] = dataclasses.field(
-        default_factory=dict
-    )  # by Torch-TensorRT's names
+    # Compile options, named as in Torch-TensorRT.
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     tier: str = "standard"
     # The model cannot be captured as one graph, so only `torch.compile` can take it.
     breaks_graph: bool = False
-    # For results that PyTorch leaves open: maps (outputs, *args) to the part that it fixes.
+    # For results that PyTorch leaves partly unspecified, such as the indices of tied values: maps
+    # (outputs, *args) to the part that is specified, and only that is compared.
     observe: Callable[..., Any] | None = None
-    output_dtypes: Sequence[torch.dtype | None] | None = None  # None: eager's
+    output_dtypes: Sequence[torch.dtype | None] | None = None  # None means eager's dtype
     # Autocast must keep every sensitive op in float32, so the oracle allows them no extra noise.
     protected: bool = False
     segments: int | None = None  # how many accelerated segments there must be
@@ -142,7 +144,7 @@ class Case:
     def calls(self, device: torch.device) -> list[tuple[tuple[Any, ...], dict[str, Any]]]:
         """New arguments for each call, with the same values each time.
 
-        The first shape comes three times, since a backend may record on one call and replay later.
+        The first shape is used three times, since a backend may record a call and replay it later.
         """
         generator = torch.Generator().manual_seed(self.seed)
 
@@ -161,7 +163,7 @@ class Case:
 
 
 def _randomize_norm(module: nn.Module) -> None:
-    """A new norm is the identity, which would hide a backend that ignores its weights."""
+    """A new norm layer has unit scale and zero shift, which would hide a backend ignoring them."""
     if "Norm" in type(module).__name__:
         tensors = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
         for name, tensor in tensors:
@@ -176,11 +178,11 @@ class Deferred:
 
     id: str
     tier: str
-    make: Callable[[str, torch.device], Case]  # from its id, for a device
+    make: Callable[[str, torch.device], Case]  # takes the case id and the device
 
 
 class Cases:
-    """The cases of one area. The plugin collects every instance in a conformance module."""
+    """The cases whose ids start with `area/`. The plugin collects each instance in a module."""
 
     def __init__(self, area: str) -> None:
         self.area = area

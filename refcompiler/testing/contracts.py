@@ -1,4 +1,4 @@
-"""The base of unittest-style cases, for promises that take more than a list of calls to check."""
+"""The base class of unittest-style cases, for behaviour that a list of calls cannot check."""
 
 import copy
 import unittest
@@ -23,13 +23,14 @@ class Contract(unittest.TestCase):
     device: torch.device
 
     def require(self, claimed: object, what: str) -> None:
+        """Skip the test unless the adapter claims the feature `what`."""
         if not claimed:
             self.skipTest(f"{self.adapter.name} does not claim {what}")
 
     def compile(
         self, module: nn.Module, *args: Any, door: str = TORCH_COMPILE, **options: Any
     ) -> Callable[..., Any]:
-        self.require(door in self.adapter.doors, f"the {door} front door")
+        self.require(door in self.adapter.doors, f"the {door} frontend")
         for name in options:
             self.require(self.adapter.honours(name), f"the option {name}")
         compiled = self.adapter.compile(Request(door, module, args, {}, options=options))
@@ -37,7 +38,7 @@ class Contract(unittest.TestCase):
         return compiled.run
 
     def assert_agrees(self, compiled: Callable[..., Any], module: nn.Module, *args: Any) -> None:
-        """One call must give what `module`, as it is now, gives in eager."""
+        """Check one call of `compiled` against `module`, in its current state, run in eager."""
         before, given = copy.deepcopy((module, args))  # the call may change both
         oracle = Oracle(
             lambda: copy.deepcopy(before),

@@ -33,7 +33,7 @@ class Sample:
     def as_function(
         self, device: torch.device, copying: bool = False
     ) -> tuple[Callable[..., Any], list[torch.Tensor]]:
-        """A function of the sample's tensors alone, which tracers can take, and those tensors."""
+        """Returns a traceable function that takes only the sample's tensors, and those tensors."""
         tensors: dict[str, torch.Tensor] = {}
         scope: dict[str, Any] = {"op": self.op}
 
@@ -62,12 +62,12 @@ class Sample:
             results = [x for x in pytree.tree_leaves(function(*given)) if torch.is_tensor(x)]
         except Exception as error:
             raise unittest.SkipTest(f"eager fails on {device.type}: {first_line(error)}") from None
-        # A view of an input has to stay a view, and so would give a backend nothing to compute.
+        # If the op returns a view, clone its inputs first, or a backend has nothing to compute.
         is_view = any(is_alias(x, y) for x in given for y in results)
         return self.as_function(device, copying=is_view)
 
     def is_comparable(self) -> bool:
-        """Whether it gives real, dense tensors that are not random, of shapes known beforehand."""
+        """Whether the results are real, dense, non-random tensors with data-independent shapes."""
         function, tensors = self.as_function(torch.device("cpu"))
         before = torch.get_rng_state()
         try:
@@ -88,7 +88,7 @@ class Sample:
 
 @functools.cache
 def database() -> dict[str, Any]:
-    """The OpInfos by name. Importing them takes seconds, so collection does without."""
+    """The OpInfos by name. Importing them takes seconds, so pytest collection avoids this."""
     # The import would freeze the `torch.backends` flags for every later case.
     with mock.patch.object(torch.backends, "disable_global_flags"), torch.random.fork_rng([]):
         from torch.testing._internal import common_methods_invocations as source
@@ -99,12 +99,13 @@ def database() -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=8)
 def samples(op_name: str, dtype_name: str) -> dict[str, Sample]:
-    """By name. They are drawn on the CPU, so that every device gets the same ones."""
+    """An op's samples by name. They are drawn on the CPU, so every device gets the same ones."""
     info, dtype = database().get(op_name), DTYPES[dtype_name]
     found: dict[str, Sample] = {}
     if info is None or dtype not in info.supported_dtypes("cpu"):
         return found
-    # What a second draw changes is left out of the name: another version would draw it otherwise.
+    # Draw with two seeds, and write "any" for the parts of a name that differ. Those parts are
+    # random, and could change with the torch version.
     for sample, twin in zip(_draw(info, dtype, 0), _draw(info, dtype, 1), strict=False):
         words = [re.split(r"([,+=])", _describe(each, dtype)) for each in (sample, twin)]
         name = "".join(a if a == b else "any" for a, b in zip(*words, strict=False))
@@ -124,7 +125,7 @@ def _draw(info: Any, dtype: torch.dtype, seed: int) -> list[Sample]:
 
 
 def _describe(sample: Sample, dtype: torch.dtype) -> str:
-    """Such as `5x5,dim=1`: the tensors' shapes and the other arguments."""
+    """A name made of the tensors' shapes and the other arguments, such as `5x5,dim=1`."""
 
     def describe(value: Any) -> str:
         if isinstance(value, torch.Tensor):

@@ -7,12 +7,12 @@ from typing import Any
 
 
 class Outcome(str, enum.Enum):
-    """From best to worst. Only `passed` scores."""
+    """Ordered from best to worst. Only `passed` counts towards the score."""
 
     PASSED = "passed"
     SKIPPED = "skipped"  # the adapter does not claim what the case needs
-    FALLBACK = "fallback"  # right, but run by PyTorch where acceleration was expected
-    UNSUPPORTED = "unsupported"  # a clean refusal
+    FALLBACK = "fallback"  # correct, but run by PyTorch where acceleration was expected
+    UNSUPPORTED = "unsupported"  # the backend declined the model with a clear error
     WRONG = "wrong"
     ERROR = "error"
     CRASHED = "crashed"
@@ -31,17 +31,20 @@ class Outcome(str, enum.Enum):
 class Result:
     outcome: Outcome
     message: str = ""
-    # Of the float result that came nearest its bound, both relative to the result's size.
+    # The error and bound of the float result that came nearest its bound, relative to its
+    # magnitude.
     error: float | None = dataclasses.field(default=None, compare=False)
     bound: float | None = dataclasses.field(default=None, compare=False)
-    # Of "calls", "fallbacks" and "segments", those that the adapter could not show.
+    # Which of "calls", "fallbacks" and "segments" the adapter could not observe.
     unobserved: Sequence[str] = dataclasses.field(default=(), compare=False)
-    frontend: str = dataclasses.field(default="", compare=False)  # through which it ended so
-    figures: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)  # of bench/
+    # The frontend that gave this outcome.
+    frontend: str = dataclasses.field(default="", compare=False)
+    # Measurements, for bench/ only.
+    figures: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)
 
 
 class Wrong(AssertionError):
-    """The backend broke a promise."""
+    """The backend's results or behaviour are incorrect."""
 
 
 class FellBack(Exception):

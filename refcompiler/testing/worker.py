@@ -32,7 +32,7 @@ def serve(answers: TextIO, backend: str, device_name: str, *options: str) -> Non
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
     jobs: queue.Queue[str] = queue.Queue()
-    threading.Thread(target=_listen, args=(jobs,), daemon=True).start()
+    threading.Thread(target=_read_jobs, args=(jobs,), daemon=True).start()
     adapter, device = adapters.load(backend, parse_options(options)), torch.device(device_name)
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -47,10 +47,13 @@ def serve(answers: TextIO, backend: str, device_name: str, *options: str) -> Non
             result = Result(Outcome.SKIPPED, str(skip))
         except Exception:
             result = Result(Outcome.ERROR, f"the case itself failed\n\n{traceback.format_exc()}")
-        if damage := _damage(device):
-            result = Result(Outcome.CRASHED, f"the GPU is unusable: {damage}\n\n{result.message}")
+        if cuda_error := _cuda_error(device):
+            result = Result(
+                Outcome.CRASHED, f"the GPU is unusable: {cuda_error}\n\n{result.message}"
+            )
         sys.stdout.flush()
-        # Or the collector would walk them again and again. A frozen workload could not be freed.
+        # After many imports, freeze the live objects so that later garbage collections skip them.
+        # Not in benchmarks, where a frozen workload could never be freed.
         if len(sys.modules) > modules + 100 and "step" not in job:
             modules = len(sys.modules)
             gc.collect()
@@ -58,12 +61,12 @@ def serve(answers: TextIO, backend: str, device_name: str, *options: str) -> Non
         print(json.dumps(dataclasses.asdict(result)), file=answers, flush=True)
 
 
-def _listen(jobs: "queue.Queue[str]") -> None:
+def _read_jobs(jobs: "queue.Queue[str]") -> None:
     with os.fdopen(os.dup(0)) as lines:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # a backend that reads input gets none
         for line in lines:
             jobs.put(line)
-    os._exit(0)  # pytest has gone, even if a case is stuck
+    os._exit(0)  # stdin closed, so the parent is gone: exit even if a case is stuck
 
 
 def run_job(job: dict[str, Any], adapter: adapters.Adapter, device: torch.device) -> Result:
@@ -80,8 +83,8 @@ def run_job(job: dict[str, Any], adapter: adapters.Adapter, device: torch.device
     return execution.attempt(contract.debug)
 
 
-def _damage(device: torch.device) -> str | None:
-    """A CUDA fault sticks to the process, and would fail every later case."""
+def _cuda_error(device: torch.device) -> str | None:
+    """The sticky CUDA error of this process, if any. It would fail every later case."""
     try:
         if device.type == "cuda":
             torch.rand(1, device=device).item()

@@ -1,6 +1,6 @@
-"""How the suites reach a backend.
+"""Adapters give the suites one interface to every compiler backend.
 
-The adapter of each other compiler imports that compiler, so `load` imports it only on demand.
+An adapter imports its compiler, which may not be installed, so `load` imports it only on demand.
 """
 
 from refcompiler.testing.adapters.base import (

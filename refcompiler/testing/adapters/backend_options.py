@@ -1,4 +1,4 @@
-"""Reads the `key=value` words of `--backend-option`."""
+"""Parses the `key=value` arguments of `--backend-option`."""
 
 import ast
 from collections.abc import Iterable

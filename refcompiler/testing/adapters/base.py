@@ -1,4 +1,4 @@
-"""The interface of an adapter: what a backend claims, and how to compile with it."""
+"""The adapter interface: which features a backend claims to support, and how to compile with it."""
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -16,15 +16,18 @@ EXPORT, TORCH_COMPILE = "export", "torch_compile"
 
 @dataclasses.dataclass(frozen=True)
 class Request:
+    """A model to compile, with example arguments and compile options."""
+
     door: str  # the frontend to compile through: EXPORT or TORCH_COMPILE
     module: nn.Module
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    specs: Sequence[Any] = ()  # what each leaf of (args, kwargs) was drawn from
+    # The spec that each pytree leaf of (args, kwargs) was drawn from.
+    specs: Sequence[Any] = ()
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def dynamic_specs(self) -> dict[int, Random]:
-        """By position among the leaves."""
+        """The specs that have a dynamic dimension, keyed by their index in `specs`."""
         specs = enumerate(self.specs)
         return {
             index: spec for index, spec in specs if isinstance(spec, Random) and spec.is_dynamic
@@ -33,47 +36,54 @@ class Request:
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """What a backend did with a model, over all the calls so far. None where it cannot be seen."""
+    """Which ops the backend ran and which it left to PyTorch, over all the calls so far.
 
-    graphs: int | None = None  # how many it compiled
+    A field is None if the adapter cannot observe it.
+    """
+
+    graphs: int | None = None  # how many graphs the backend compiled
     segments: Sequence[Collection[str]] | None = None  # the ops of each accelerated segment
     fallbacks: Mapping[str, str] | None = None  # each op left to PyTorch, and why
 
 
 @dataclasses.dataclass(frozen=True)
 class Compiled:
+    """A compiled model, and a function that returns its current `Placement`."""
+
     run: Callable[..., Any]
     placement: Callable[[], Placement] = Placement
 
 
-# The options of cases that `forced_fallback` and `autocast` stand for.
+# The compile options that an adapter accepts by setting `forced_fallback` or `autocast`.
 _FORCED_FALLBACK = ("torch_executed_ops", "min_block_size", "use_fast_partitioner")
 _AUTOCAST = ("enable_autocast", "autocast_low_precision_type")
 
 
 class Adapter:
-    """A backend, and what it claims. A case that needs something unclaimed is skipped."""
+    """Wraps a backend and declares its features. A case that needs any other is skipped."""
 
     name: str
-    doors: Sequence[str] = (TORCH_COMPILE,)  # the frontends that it has
+    doors: Sequence[str] = (TORCH_COMPILE,)  # the frontends that the backend supports
     devices: Collection[str] = ("cpu", "cuda")
     dtypes: Collection[torch.dtype] | None = None  # None: all
     dynamic_shapes = True
     reports_segments = False  # it fills in `Placement.segments` and `Placement.fallbacks`
     forced_fallback = False  # it keeps the ops of `torch_executed_ops` in PyTorch
     autocast = False  # it honours `enable_autocast`
-    options: Collection[str] = ()  # any other options of cases that it honours
+    options: Collection[str] = ()  # any other compile options that a case may set
     registered_name: str | None = None  # for `torch.compile(backend=...)`
-    distribution: str | None = None  # once this is installed, the name works with no import
-    # Declaring these widens the oracle's bounds on graphs that have a product or convolution.
+    # The pip distribution whose entry point makes `registered_name` work with no import.
+    distribution: str | None = None
+    # Declaring these loosens the allowed error on graphs that have a matmul or convolution.
     tf32 = False
     half_accumulation = False
-    # A call overwrites the last one's outputs. Declared, that fails one case instead of all.
+    # Each call overwrites the previous call's outputs. A backend that declares this fails only the
+    # one case that tests for it, instead of every case.
     reuses_outputs = False
     backend_options: Mapping[str, Any] = MappingProxyType({})
 
     def configure(self, options: Mapping[str, Any]) -> None:
-        """Take the options of `--backend-option`, or raise. It is not called if there are none."""
+        """Accept the `--backend-option` values, or raise. Not called if there are none."""
         raise OptionError(f"{self.name} takes no options, but got {', '.join(options)}")
 
     def honours(self, option: str) -> bool:
@@ -85,18 +95,21 @@ class Adapter:
         )
 
     def executor(self, device: torch.device) -> str:
-        """What computes the results."""
+        """The name of what computes the results on this device, such as "tensorrt" or "simulator".
+
+        Reports show it, and expectations can be qualified by it.
+        """
         return self.name
 
     def versions(self, device: torch.device) -> dict[str, str]:
-        """Of the backend and what it rests on; `version` is the one that expectations name."""
+        """The versions of the backend and its dependencies. Expectations can test `version`."""
         return {"version": torch.__version__}
 
     def script(self, door: str, options: Mapping[str, Any]) -> str:
-        """For reproducers: the body of a function of `model` and `args` that returns it compiled.
+        """Source for reproducer scripts: a function body that compiles `model` for `args`.
 
-        Through the export door, `model` is an `ExportedProgram`. Without this, a reproducer has to
-        import the adapter.
+        The body returns the compiled model. With the export frontend, `model` is an
+        `ExportedProgram`. If this is not overridden, a reproducer has to import the adapter.
         """
         raise NotImplementedError
 

@@ -19,7 +19,8 @@ from refcompiler.torch_compat import pytree
 class DynamoBackend(Adapter):
     """Any `torch.compile` backend. A subclass may claim more, or override `compile_graph`."""
 
-    reports_fallbacks = False  # `compile_graph` notes them, or there can be none
+    # True if `compile_graph` records the ops left to PyTorch, or the backend never leaves any.
+    reports_fallbacks = False
 
     def __init__(self, name: str, backend: Callable[..., Any]) -> None:
         self.name, self._backend = name, backend
@@ -50,7 +51,7 @@ class DynamoBackend(Adapter):
     def compile_graph(
         self, gm: torch.fx.GraphModule, example_inputs: Sequence[Any], fallbacks: dict[str, str]
     ) -> Callable[..., Any]:
-        """Compile one of Dynamo's graphs. Each op left to PyTorch goes in `fallbacks`, with why."""
+        """Compile one Dynamo graph. Add each op left to PyTorch to `fallbacks`, with the reason."""
         given = {"options": dict(self.backend_options)} if self.backend_options else {}
         return self._backend(gm, example_inputs, **given)
 
@@ -70,7 +71,7 @@ class DynamoBackend(Adapter):
 
 
 def marking_dynamic(compiled: Callable[..., Any], request: Request) -> Callable[..., Any]:
-    """Tell Dynamo the ranges of a request's dynamic dimensions on each call."""
+    """Wrap `compiled` so that each call marks the request's dynamic dimensions for Dynamo."""
     specs = request.dynamic_specs()
 
     @functools.wraps(compiled, updated=())
@@ -78,7 +79,7 @@ def marking_dynamic(compiled: Callable[..., Any], request: Request) -> Callable[
         leaves = pytree.tree_leaves((args, kwargs))
         for index, spec in specs.items():
             for dim, size in enumerate(spec.shape):
-                # Dynamo always compiles a size of 1 apart.
+                # Dynamo always specializes on a size of 1, so a marked range starts at 2 or more.
                 if isinstance(size, Guarded):
                     torch_compat.maybe_mark_dynamic(leaves[index], dim)
                 elif isinstance(size, Dynamic) and leaves[index].shape[dim] > 1:

@@ -14,7 +14,8 @@ from refcompiler.errors import OptionError
 from refcompiler.testing.adapters import DynamoBackend
 from refcompiler.testing.adapters.literals import literal
 
-# Products and convolutions go through `extern_kernels`, by design, and so do not match.
+# Finds fallbacks to ATen in Inductor's generated code. Matmuls and convolutions go through
+# `extern_kernels` by design, and so do not match.
 _ATEN_CALL = re.compile(r"^ +(?:\w+ = )?(?:torch\.ops\.)?((?:aten|prims)\.[\w.]+)\(", re.MULTILINE)
 
 
@@ -24,10 +25,11 @@ class Inductor(DynamoBackend):
 
     def __init__(self) -> None:
         super().__init__("inductor", torch_compat.lookup_backend("inductor"))
-        self._patches: dict[str, Any] = {"compile_threads": 1}  # the suite has its own workers
+        # The suite already runs cases in parallel, so Inductor gets one compile thread.
+        self._patches: dict[str, Any] = {"compile_threads": 1}
 
     def configure(self, options: Mapping[str, Any]) -> None:
-        """`mode`, and the names of `torch._inductor.list_options()`."""
+        """Accepts `mode` and the names in `torch._inductor.list_options()`."""
         if unknown := set(options).difference(["mode", *list_options()]):
             raise OptionError(f"Inductor has no option {', '.join(sorted(unknown))}")
         self.backend_options, patches = options, dict(options)
@@ -43,5 +45,6 @@ class Inductor(DynamoBackend):
         def read(code: str) -> None:
             fallbacks.update(dict.fromkeys(_ATEN_CALL.findall(code), "calls PyTorch's own kernel"))
 
-        with mock.patch.object(GraphLowering, "save_output_code", read):  # on cache hits too
+        # Inductor calls this hook with its generated code, on cache hits too.
+        with mock.patch.object(GraphLowering, "save_output_code", read):
             return self._backend(gm, example_inputs, config_patches=self._patches)

@@ -20,7 +20,7 @@ class Iree(DynamoBackend):
         self.configure({})
 
     def configure(self, options: Mapping[str, Any]) -> None:
-        one_thread = "--mlir-disable-threading"  # the suite has its own workers
+        one_thread = "--mlir-disable-threading"  # the suite already runs cases in parallel
         self.backend_options = {"flags": [one_thread, *iree.flags_of(options)]}
 
     def versions(self, device: torch.device) -> dict[str, str]:

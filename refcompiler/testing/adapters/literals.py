@@ -35,7 +35,7 @@ def literal(value: Any) -> str:
 
 
 def _tensor(tensor: torch.Tensor) -> str:
-    """With its strides and offset, on the script's `DEVICE`."""
+    """Source that rebuilds the tensor, with its strides and offset, on the script's `DEVICE`."""
     tensor, layout = tensor.detach(), ""
     if not tensor.is_contiguous() or tensor.storage_offset() or not tensor.numel():
         layout = f".as_strided({tuple(tensor.shape)}, {tensor.stride()}, {tensor.storage_offset()})"

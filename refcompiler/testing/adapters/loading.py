@@ -28,7 +28,7 @@ _BUILT_IN = {
 
 
 def load(name: str, options: Mapping[str, Any] | None = None) -> Adapter:
-    """An adapter's name, a registered `torch.compile` backend's, or `module:attribute`."""
+    """Load by adapter name, registered `torch.compile` backend name, or `module:attribute`."""
     try:
         adapter = _as_adapter(name, _find(name))
         if options:
@@ -38,8 +38,8 @@ def load(name: str, options: Mapping[str, Any] | None = None) -> Adapter:
     except Exception as error:
         is_missing = name in _EXTRAS and isinstance(error, ImportError)
         extra = name.replace("_", "-")
-        cure = f"; install the extra: pip install 'refcompiler[{extra}]'" * is_missing
-        raise OptionError(f"cannot load the backend {name!r}: {first_line(error)}{cure}") from error
+        hint = f"; install the extra: pip install 'refcompiler[{extra}]'" * is_missing
+        raise OptionError(f"cannot load the backend {name!r}: {first_line(error)}{hint}") from error
     return adapter
 
 

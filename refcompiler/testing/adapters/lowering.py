@@ -1,4 +1,4 @@
-"""`lower_graph_testing`: see what lowering and partitioning make of a graph, building nothing."""
+"""`lower_graph_testing`: inspect a graph after lowering and partitioning, building no engine."""
 
 import types
 from collections.abc import Callable, Collection, Sequence
@@ -48,7 +48,7 @@ def lower_graph_testing(
     def model(*args: Any) -> Any:
         return gm(*args)
 
-    # Dynamo counts recompilations by code object, so each use gets one of its own.
+    # Dynamo counts recompilations per code object, so use a fresh copy to stay under its limit.
     fresh = types.FunctionType(
         model.__code__.replace(), model.__globals__, closure=model.__closure__
     )

@@ -1,4 +1,4 @@
-"""ONNX Runtime's CPU provider, behind `torch.onnx.export`. A fault may lie in either."""
+"""ONNX Runtime's CPU provider, fed by `torch.onnx.export`. A failure may come from either."""
 
 import functools
 import os
@@ -22,7 +22,7 @@ from refcompiler.errors import OptionError, first_line
 from refcompiler.testing.adapters import DynamoBackend
 from refcompiler.testing.outcomes import Refused, causes
 
-# Each export would list these ops anew, which takes longer than all else for a small graph.
+# Cached, because every export would rebuild these op tables, which dominates a small graph's time.
 _registry = staticmethod(functools.cache(ONNXRegistry.from_torchlib))
 _composite_ops = functools.cache(export_utils._materialize_cpp_cia_ops)
 _LEVELS = {
@@ -88,7 +88,8 @@ class _Session:
     def __call__(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
         if self._program is None:
             try:
-                with _disable_current_modes():  # AOTAutograd watches a first call through one
+                # AOTAutograd runs the first call under a dispatch mode, which export must not see.
+                with _disable_current_modes():
                     self._program = self._export(tensors)
             except Exception as error:
                 for cause in causes(error):

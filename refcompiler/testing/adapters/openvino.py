@@ -1,4 +1,4 @@
-"""OpenVINO's own `torch.compile` backend, with its three silent fallbacks made visible."""
+"""OpenVINO's `torch.compile` backend, patched to report its three kinds of silent fallback."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -18,8 +18,8 @@ from refcompiler.torch_compat import OpOverload
 
 _OPTIONS = ("aot_autograd", "cache_dir", "config", "device", "disabled_ops", "model_caching")
 _DEFAULTS = {
-    "testing": True,  # or it leaves a lone op to PyTorch
-    # Or it computes float32 in bfloat16, on the processors that have that.
+    "testing": True,  # otherwise OpenVINO leaves a single-op partition to PyTorch
+    # Otherwise OpenVINO computes float32 in bfloat16, on processors that support bfloat16.
     "config": {"EXECUTION_MODE_HINT": "ACCURACY"},
 }
 
@@ -50,7 +50,7 @@ class OpenVino(DynamoBackend):
         )
 
     def compile(self, request: Request) -> Compiled:
-        execute.req_cache.clear()  # it keeps every graph that it has ever run
+        execute.req_cache.clear()  # OpenVINO caches every graph that it has ever run
         execute.clear_caches()
         return super().compile(request)
 
@@ -70,7 +70,7 @@ class OpenVino(DynamoBackend):
         def partition(*args: Any, **kwargs: Any) -> Any:
             try:
                 return run_partition(*args, **kwargs)
-            except Exception as error:  # which OpenVINO catches, to run the partition in eager
+            except Exception as error:  # OpenVINO catches this and runs the partition in eager
                 fallbacks["a partition"] = first_line(error)
                 raise
 

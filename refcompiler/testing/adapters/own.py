@@ -1,4 +1,4 @@
-"""refcompiler's adapter: the one place where the harness touches the compiler."""
+"""The adapter for refcompiler itself."""
 
 import dataclasses
 import warnings
@@ -64,7 +64,8 @@ class RefCompiler(Adapter):
         return f"import refcompiler\n\nreturn refcompiler.compile(model, {ir}**{keywords})"
 
     def compile(self, request: Request) -> Compiled:
-        warnings.filterwarnings("ignore", SIMULATOR_WARNING)  # every header and report says so
+        # The run's header and report already name the simulator as the executor.
+        warnings.filterwarnings("ignore", SIMULATOR_WARNING)
         options = {**_DEFAULTS, **self.backend_options, **request.options}
         if request.door == TORCH_COMPILE:
             compiled = refcompiler.compile(request.module, "torch_compile", **options)
@@ -80,7 +81,7 @@ class RefCompiler(Adapter):
         return Compiled(compiled, lambda: _placement(compiled))
 
     def stages(self, exported: torch.export.ExportedProgram) -> Iterator[str]:
-        """Compile as far as the networks, and yield each stage's name as it ends."""
+        """Compile up to the TensorRT networks, and yield each stage's name as it ends."""
         settings = Settings.from_options({**_DEFAULTS, **self.backend_options})
         program = capture(exported, None, settings.device)
         yield "capture"

@@ -1,4 +1,4 @@
-"""Torch-TensorRT, through its export door."""
+"""Torch-TensorRT, through its export frontend."""
 
 import contextlib
 import inspect
@@ -32,13 +32,14 @@ class TorchTensorRT(Adapter):
     options = (
         *("optimization_level", "max_aux_streams", "workspace_size", "hardware_compatible"),
         *("require_full_compilation", "enable_experimental_decompositions"),
-        "truncate_double",  # and not use_fp32_acc, which here leaves convolutions out
+        # use_fp32_acc is not claimed, since Torch-TensorRT does not apply it to convolutions.
+        "truncate_double",
     )
     tf32 = half_accumulation = True
     _cudagraphs = False
 
     def configure(self, options: Mapping[str, Any]) -> None:
-        """`cudagraphs`, and the keywords of its `compile`."""
+        """Accepts `cudagraphs` and the keywords of `torch_tensorrt.dynamo.compile`."""
         if unknown := set(options).difference(["cudagraphs", *_KEYWORDS]):
             raise OptionError(f"Torch-TensorRT has no option {', '.join(sorted(unknown))}")
         self.backend_options = {name: options[name] for name in options if name != "cudagraphs"}
@@ -63,27 +64,28 @@ class TorchTensorRT(Adapter):
 
     def compile(self, request: Request) -> Compiled:
         options = {**_DEFAULTS, **self.backend_options, **request.options}
-        if not all(map(_is_whole_name, options.get("torch_executed_ops", ()))):
+        if not all(map(_is_qualified_op, options.get("torch_executed_ops", ()))):
             raise unittest.SkipTest("torch_tensorrt does not claim ops named without an overload")
         torch_tensorrt.runtime.set_cudagraphs_mode(self._cudagraphs)
         program, (args, kwargs) = _export(request)
         segments: list[list[str]] = []
         convert = _compiler.convert_module
 
-        def noting(segment: GraphModule, *rest: Any, **settings: Any) -> Any:
+        def recording_convert(segment: GraphModule, *rest: Any, **settings: Any) -> Any:
             segments.append(list(_ops(segment)))
             return convert(segment, *rest, **settings)
 
-        with mock.patch.object(_compiler, "convert_module", noting), _no_runtime_cache():
+        with mock.patch.object(_compiler, "convert_module", recording_convert), _no_runtime_cache():
             compiled = _compiler.compile(program, arg_inputs=args, kwarg_inputs=kwargs, **options)
         left = [part for part in compiled.modules() if isinstance(part, GraphModule)]
         fallbacks = {op: "left to PyTorch" for part in left for op in _ops(part)}
-        fallbacks.pop("aten.copy_.default", None)  # how export hands a mutation back
+        # Export adds this op to write a mutation back, so it does not count as a fallback.
+        fallbacks.pop("aten.copy_.default", None)
         return Compiled(compiled, lambda: Placement(1, segments, fallbacks))
 
 
 def _export(request: Request) -> tuple[torch.export.ExportedProgram, Any]:
-    """The program, and Torch-TensorRT's description of its arguments."""
+    """Returns the exported program, and its (args, kwargs) as Torch-TensorRT takes them."""
     leaves, nesting = pytree.tree_flatten((request.args, request.kwargs))
     described = [None if isinstance(leaf, str) else leaf for leaf in leaves]
     shapes: Any = torch.export.ShapesCollection()
@@ -106,12 +108,12 @@ def _export(request: Request) -> tuple[torch.export.ExportedProgram, Any]:
     return program, pytree.tree_unflatten(described, nesting)
 
 
-def _is_whole_name(op: Any) -> bool:
+def _is_qualified_op(op: Any) -> bool:
     return isinstance(op, OpOverload) or str(op).startswith("torch.ops.")
 
 
 def _ops(gm: GraphModule) -> Iterator[str]:
-    """Those that make tensors, and so not the arithmetic on sizes or the assertions."""
+    """The ops that return tensors, which excludes size arithmetic and assertions."""
     for node in gm.graph.nodes:
         results = pytree.tree_leaves(node.meta.get("val", torch.empty(0)))
         if isinstance(node.target, OperatorBase) and any(map(torch.is_tensor, results)):
@@ -119,7 +121,7 @@ def _ops(gm: GraphModule) -> Iterator[str]:
 
 
 def _no_runtime_cache() -> contextlib.AbstractContextManager[Any]:
-    """By default every process would load and extend one file of kernels, for every engine."""
+    """Disable the runtime kernel cache: one file that every process would load and extend."""
     settings = getattr(torch_tensorrt.runtime, "_runtime_config", None)
     if settings is None:
         return contextlib.nullcontext()

@@ -1,4 +1,4 @@
-"""Finds the run to compare with, and says what has changed since."""
+"""Finds the saved run to use as a baseline, and computes the changes since."""
 
 import dataclasses
 import functools
@@ -16,7 +16,7 @@ from refcompiler.testing.runner.target import Target
 
 
 def machine_of(target: Target) -> dict[str, Any]:
-    """What two runs must share to be compared. Not versions, so that an upgrade shows."""
+    """What two runs must share to be compared. Versions may differ, to show an upgrade's effect."""
     on_gpu = target.device.type == "cuda"
     return {
         "refcompiler_schema": runs.SCHEMA,
@@ -36,6 +36,7 @@ def _processor() -> str:
 
 
 def difference(machine: Mapping[str, Any], other: Mapping[str, Any]) -> str | None:
+    """Why runs on these two machines cannot be compared, or None if they can."""
     for name in ("hardware", "executor", "backend"):
         if machine[name] != other.get(name):
             return f"its {name} is {other.get(name)!r}, and this run's is {machine[name]!r}"
@@ -50,7 +51,7 @@ def folder_name(machine: Mapping[str, Any]) -> str:
 def latest(
     machine: Mapping[str, Any], storage: Path, note: Callable[[str], object]
 ) -> tuple[Path, Run] | None:
-    """Of the runs saved in `storage` and those committed beside the benchmarks."""
+    """The newest comparable run, among those in `storage` and in bench/baselines/."""
     committed = catalog.suite_folder().parent / "bench" / "baselines"
     found = []
     for path in sorted([*storage.rglob("*.json"), *committed.glob("*.json")]):
@@ -66,13 +67,15 @@ def latest(
 
 @dataclasses.dataclass(frozen=True)
 class Change:
+    """One benchmark's row in the baseline and in this run. None where it is absent."""
+
     name: str
     before: Row | None
     now: Row | None
 
     @property
     def percent(self) -> float:
-        """How much its ratio to the reference has grown."""
+        """By how many percent its time, as a ratio to the reference, has grown."""
         return 100 * (self.now.ratio / self.before.ratio - 1) if self.before and self.now else 0
 
     def fails(self, gate: float) -> bool:
@@ -91,7 +94,7 @@ class Change:
 def changes(
     before: Iterable[Row], now: Sequence[Row], was_left_out: Callable[[Row], bool]
 ) -> Iterator[Change]:
-    """For the backend under test. A benchmark that the user left out has not vanished."""
+    """The changes for the backend under test, ignoring benchmarks that the user did not select."""
     old, new = ({x.name: x for x in rows if x.role == TESTED} for rows in (before, now))
     for name in {**new, **old}:
         if name in new or not was_left_out(old[name]):

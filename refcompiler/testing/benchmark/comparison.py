@@ -1,4 +1,4 @@
-"""Steers pytest-benchmark to a baseline of the same kind of machine, and holds the gate."""
+"""Points pytest-benchmark at a baseline from the same hardware, and enforces `--bench-gate`."""
 
 import functools
 from pathlib import Path
@@ -14,7 +14,7 @@ _STORES = ("benchmark_compare", "benchmark_save", "benchmark_autosave")
 
 
 class Comparison:
-    """Made before pytest-benchmark reads its options, which it rewrites."""
+    """Rewrites pytest-benchmark's options, so it must be created before that plugin reads them."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._config, self._gate = config, config.getoption("bench_gate")
@@ -86,6 +86,7 @@ class Comparison:
         self._deselected.update(item.name for item in items)
 
     def _was_left_out(self, row: Row) -> bool:
+        """Whether the command line excludes this baseline row, which may then be absent."""
         given = [argument.partition("::") for argument in self._config.args]
         whole = [Path(path) for path, _, test in given if not test]
         is_covered = any(path.name == row.file or path.suffix != ".py" for path in whole)

@@ -68,13 +68,13 @@ def selected_variants(config: pytest.Config) -> list[Variant]:
 
 
 def is_timing(config: Any) -> bool:
-    """If not, each benchmark only makes sure that it works."""
+    """Whether timing is enabled. If not, each benchmark only checks that it works."""
     return not config._benchmarksession.disabled
 
 
 @pytest.fixture(scope="session")
 def scheduler(request: pytest.FixtureRequest) -> Iterator[Scheduler]:
-    """Runs the `workload` and `contestant` of each selected test."""
+    """A scheduler for the (workload, variant) pairs of all the selected tests."""
     config = request.config
     plan: dict[Workload, list[Variant]] = {}
     for item in request.session.items:
@@ -92,8 +92,8 @@ def scheduler(request: pytest.FixtureRequest) -> Iterator[Scheduler]:
     scheduler.close()
 
 
-class _Replay:
-    """A clock for pytest-benchmark, which advances by times that were taken elsewhere."""
+class _ReplayClock:
+    """A fake clock for pytest-benchmark, advanced by the times measured in a worker process."""
 
     __name__ = __qualname__ = "replay"
 
@@ -104,7 +104,7 @@ class _Replay:
         return self.now
 
 
-_CLOCK = _Replay()
+_CLOCK = _ReplayClock()
 replayed = pytest.mark.benchmark(timer=_CLOCK)
 
 

@@ -19,13 +19,15 @@ class RunError(RefCompilerError):
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    name: str  # the test's
+    """One benchmark of a run: a workload timed with one variant."""
+
+    name: str  # of the pytest test
     file: str
     workload: str
     variant: str
     role: str
     median: float
-    ratio: float  # to the reference, in the same run
+    ratio: float  # median / the reference's median in the same run
     figures: Mapping[str, Any]
 
     @property
@@ -41,6 +43,7 @@ class Run:
 
 
 def is_run(path: Path) -> bool:
+    """Whether the file is pytest-benchmark's JSON, as opposed to a conformance report."""
     try:
         return "machine_info" in json.loads(path.read_bytes())
     except (OSError, ValueError, TypeError, RecursionError):
@@ -64,7 +67,7 @@ def read(path: Path) -> Run:
 
 
 def rows_of(benchmarks: Iterable[Mapping[str, Any]]) -> list[Row]:
-    """Benchmarks that are not ours are left out."""
+    """Convert pytest-benchmark's entries to rows, skipping any that bench/ did not record."""
     rows = []
     for entry in benchmarks:
         if "contestant" not in (figures := entry["extra_info"]):

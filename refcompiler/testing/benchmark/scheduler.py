@@ -1,4 +1,4 @@
-"""Runs the contestants, each in a process of its own. Many may compile at once; one is timed."""
+"""Runs each variant in its own process. Several may compile at once; one is timed at a time."""
 
 import collections
 import contextlib
@@ -26,21 +26,25 @@ _IDLE_PERCENT, _IDLE_SECONDS = 5, 10
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Workload:
-    module: str  # whose `workloads` holds the case
+    module: str  # the name of the module whose `workloads` attribute holds the case
     case: Case
 
 
 @dataclasses.dataclass(frozen=True)
 class Effort:
-    turns: int = 5  # the contestants alternate, so that a drifting clock speed meets them all
-    calls: int = 40  # in a turn
-    seconds: float = 0.25  # after which a turn ends early
-    compiles_twice: bool = True
-    jobs: int = 1  # how many compile at once
+    """How much to measure, and with how many parallel jobs."""
+
+    turns: int = 5  # the variants take turns, so that clock-speed drift affects them equally
+    calls: int = 40  # timed calls per turn
+    seconds: float = 0.25  # a turn ends early after this long
+    compiles_twice: bool = True  # the second compilation measures the time with warm caches
+    jobs: int = 1  # how many variants compile at once
     timeout: float = 900
 
 
 class Scheduler:
+    """Compiles and times the workloads of `plan` on demand, in batches, and keeps the results."""
+
     def __init__(
         self, device: torch.device, plan: Mapping[Workload, Sequence[Variant]], effort: Effort
     ) -> None:
@@ -48,7 +52,7 @@ class Scheduler:
         self._results: dict[Workload, dict[Variant, Result]] = {}
         self._workers: dict[tuple[int, Variant], Worker] = {}
         self._worker_indices: dict[tuple[Workload, Variant], int] = {}
-        self._absent: dict[Variant, Result] = {}
+        self._unavailable: dict[Variant, Result] = {}
         self._caches = tempfile.TemporaryDirectory(prefix="refcompiler-bench-")
 
     def close(self) -> None:
@@ -57,7 +61,10 @@ class Scheduler:
         self._caches.cleanup()
 
     def result(self, workload: Workload, variant: Variant) -> Result:
-        """Its figures hold `samples` and `ratio` for each point, and what the stopwatch gave."""
+        """Measure the workload if needed, batched with as many others as `Effort.jobs` allows.
+
+        The result's figures hold the `Timer`'s, plus `samples` and `ratio` for each shape point.
+        """
         if workload not in self._results:
             batch, jobs = [workload], len(self._variants_of(workload)) - 1
             for other in self._plan:
@@ -73,7 +80,7 @@ class Scheduler:
         return list(dict.fromkeys([EAGER, *self._plan[workload]]))
 
     def _run(self, batch: Sequence[Workload]) -> None:
-        # A contestant needs a worker for each of the wave's workloads that it takes part in.
+        # A worker holds one workload at a time, so a variant needs one per workload in the batch.
         taken: collections.Counter[Variant] = collections.Counter()
         for workload in batch:
             self._worker_indices.update(
@@ -96,7 +103,7 @@ class Scheduler:
                     {variant: each.result() for variant, each in results.items()}
                     for results in futures
                 ]
-            except BaseException:  # such as Ctrl-C, which must not wait for the compilers
+            except BaseException:  # on Ctrl-C, for example, do not wait for the compilers
                 pool.shutdown(wait=False, cancel_futures=True)
                 self.close()
                 raise
@@ -108,7 +115,7 @@ class Scheduler:
             self._results[workload] = self._time(workload, results)
 
     def _prepare(self, variant: Variant, workload: Workload) -> Result:
-        if variant not in self._absent:
+        if variant not in self._unavailable:
             what = {"module": workload.module, "name": workload.case.id}
             how = {
                 "frontend": variant.frontend,
@@ -120,8 +127,8 @@ class Scheduler:
             except WorkerError as error:
                 why = str(error).strip().rpartition("\n")[2]
                 outcome = Outcome.SKIPPED if variant.role == PEER else Outcome.ERROR
-                self._absent[variant] = Result(outcome, why)
-        return self._absent[variant]
+                self._unavailable[variant] = Result(outcome, why)
+        return self._unavailable[variant]
 
     def _time(self, workload: Workload, results: dict[Variant, Result]) -> dict[Variant, Result]:
         effort, points = self._effort, points_of(workload.case)
@@ -171,7 +178,7 @@ class Scheduler:
 
 
 def _other_load(device: torch.device) -> int:
-    """How busy the GPU stays while the contestants rest, in percent. 0 if idle, or unknown."""
+    """The GPU's utilization by other processes, in percent. 0 if it is idle, or unknown."""
     if device.type != "cuda":
         return 0
     query = ["--query-gpu=utilization.gpu", "--format=csv,noheader,nounits"]

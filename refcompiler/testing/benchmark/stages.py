@@ -1,4 +1,4 @@
-"""Times the stages of a compiler that can show them, apart from export and the engine's build."""
+"""Times each compiler stage between export and engine build, for adapters that have `stages`."""
 
 import gc
 import itertools
@@ -18,7 +18,7 @@ Stages = Callable[[ExportedProgram], Iterator[str]]
 
 
 def measure(stages: Stages, case: Case, device: torch.device, rounds: int) -> dict[str, Any]:
-    """The ratio is to `torch.export`'s time for the same model."""
+    """Time the stages. `ratio` is their total over `torch.export`'s time for the same model."""
     module, (args, kwargs) = case.build(device), case.calls(device)[0]
     laps: dict[str, list[float]] = {}
     for _ in range(rounds):

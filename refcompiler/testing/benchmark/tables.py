@@ -8,7 +8,7 @@ from refcompiler.testing.benchmark.variants import TESTED
 
 
 def latencies(rows: Sequence[Row]) -> dict[str, dict[str, Row]]:
-    """By workload, then by contestant."""
+    """The latency rows, keyed by workload and then by variant."""
     found: dict[str, dict[str, Row]] = {}
     for row in rows:
         if row.is_latency:
@@ -56,7 +56,10 @@ def _details(rows: Sequence[Row]) -> Iterator[str]:
 
 
 def _ratios(own: Sequence[Row], grid: dict[str, dict[str, Row]]) -> Iterator[str]:
-    """A backend that ran with several options counts at its best, row by row."""
+    """The table of the tested backend's times as ratios to each other backend's.
+
+    A backend that ran with several sets of options is represented by its fastest on each workload.
+    """
     name = _backend(own[0])
     ratios: dict[str, list[tuple[float, float, float | None]]] = {}
     for row in own:

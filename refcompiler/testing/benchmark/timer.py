@@ -33,8 +33,11 @@ def points_of(case: Case) -> tuple[str, ...]:
     return ("min", "opt", "max") if case.is_dynamic else ("opt",)
 
 
-def _replaying(run: Callable[..., Any], args: list[torch.Tensor]) -> Callable[..., Any]:
-    """The least that a runtime built on CUDA graphs must do in a call."""
+def _as_cuda_graph(run: Callable[..., Any], args: list[torch.Tensor]) -> Callable[..., Any]:
+    """Capture `run` as one CUDA graph, so that a call only copies inputs, replays and clones.
+
+    That is the least work that any runtime built on CUDA graphs must do.
+    """
     graph, buffers = torch.cuda.CUDAGraph(), [x.clone() for x in args]
     with torch.cuda.graph(graph):
         outputs = pytree.tree_leaves(run(*buffers))
@@ -51,7 +54,7 @@ def _replaying(run: Callable[..., Any], args: list[torch.Tensor]) -> Callable[..
 
 
 class Timer:
-    """Its steps come as jobs: `prepare`, then `time` any number of times, then `finish`."""
+    """Runs the scheduler's jobs: `prepare`, then `time` any number of times, then `finish`."""
 
     def __init__(self, adapter: Adapter, device: torch.device) -> None:
         self._adapter, self._device = adapter, device
@@ -73,7 +76,7 @@ class Timer:
         adapter, device = self._adapter, self._device
         case = importlib.import_module(module).workloads.get(name, device)
         is_reference = isinstance(adapter, Eager)
-        if is_reference:  # it runs the model as written
+        if is_reference:  # eager runs the model as written, with no compile options
             case = dataclasses.replace(case, options={}, output_dtypes=None)
         if reason := execution.unclaimed(case, adapter):
             raise unittest.SkipTest(f"{adapter.name} does not claim {reason}")
@@ -84,7 +87,7 @@ class Timer:
             self._is_warm = True
         figures: dict[str, Any] = {}
         for figure in ("compile_cold", "compile_cached")[: 1 + (twice and not is_reference)]:
-            compiled = None  # or the first would stay in memory beside the second
+            compiled = None  # free the first compilation before making the second
             compiled, seconds = self._compile(case, frontend)
             figures[figure] = None if is_reference else seconds
         assert compiled is not None
@@ -92,7 +95,7 @@ class Timer:
             oracle = execution.oracle_for(case, adapter, device)
             # A backend may reuse its output buffers here; that is for conformance/ to judge.
             execution.check_calls(case, compiled, oracle, device, reuses_outputs=True)
-        self._calls = dict(self._warmed(case, compiled, bare))
+        self._calls = dict(self._warmed_up_calls(case, compiled, bare))
         placement = compiled.placement()
         if placement.graphs == 0:
             raise FellBack("the backend was never called")
@@ -105,7 +108,7 @@ class Timer:
         }
 
     def _compile(self, case: Case, frontend: str) -> tuple[Compiled, float]:
-        """The time runs to the end of the first call, since many backends compile in it."""
+        """Compile and time it, including the first call, since many backends compile lazily."""
         self._release()
         self._modes.enter_context(execution.fresh_dynamo())
         self._modes.enter_context(torch.no_grad())
@@ -117,17 +120,18 @@ class Timer:
         self._synchronize()
         return compiled, time.perf_counter() - started
 
-    def _warmed(
+    def _warmed_up_calls(
         self, case: Case, compiled: Compiled, bare: bool
     ) -> Iterator[tuple[str, Callable[[], Any]]]:
         generator = torch.Generator().manual_seed(case.seed)
-        # Marking the dynamic dimensions is the suite's work, and the tensors keep the marks.
+        # Do not time the wrapper that marks dynamic dimensions. The warm-up calls go through it,
+        # and the tensors keep the marks.
         run = getattr(compiled.run, "unmarked", compiled.run)
         for point in points_of(case):
             args = [spec.draw(point, generator, self._device) for spec in case.args]
             for _ in range(_WARM_CALLS):
                 compiled.run(*args)
-            yield point, functools.partial(_replaying(run, args) if bare else run, *args)
+            yield point, functools.partial(_as_cuda_graph(run, args) if bare else run, *args)
         self._synchronize()
 
     def _time(self, point: str, calls: int, seconds: float) -> dict[str, Any]:
@@ -148,7 +152,7 @@ class Timer:
             self._release()
             return {"peak_memory": peak, "device_time": {}}
         device_time = {point: self._device_time(self._calls[point]) for point in self._calls}
-        # The driver's count includes what a backend allocates behind PyTorch's back.
+        # Ask the driver for free memory, since a backend may bypass PyTorch's allocator.
         self._free_on_gpu()
         self._call_each()
         free_at_peak = torch.cuda.mem_get_info()[0]
@@ -161,7 +165,7 @@ class Timer:
         on_host, samples = time.perf_counter() - started, []
         for _ in range(_DEVICE_CALLS):
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            # While the GPU spins the host queues the whole call, so its delays are not counted.
+            # Keep the GPU busy while the host queues the whole call, to exclude host overhead.
             torch_compat.spin_gpu(int(2 * on_host * _CYCLES_PER_SECOND))
             start.record()
             call()
@@ -172,7 +176,7 @@ class Timer:
 
     def _host_peak(self) -> int | None:
         try:
-            Path("/proc/self/clear_refs").write_text("5")  # Linux forgets the peak so far
+            Path("/proc/self/clear_refs").write_text("5")  # resets Linux's peak RSS counter
             self._call_each()
             peak = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
         except OSError:

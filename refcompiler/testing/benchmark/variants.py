@@ -1,4 +1,4 @@
-"""Who is timed: eager, the backend under test, and any others beside it."""
+"""The variants that are timed: eager, the backend under test, and its peers for comparison."""
 
 import dataclasses
 import shlex
@@ -18,19 +18,21 @@ _PEERS = {
 
 @dataclasses.dataclass(frozen=True)
 class Variant:
+    """A backend with its options and frontend. `role` is REFERENCE, TESTED or PEER."""
+
     label: str
     role: str
     backend: str
     options: tuple[str, ...] = ()
     frontend: str = ""  # by default, the adapter's first
-    is_bare: bool = False  # its call is captured whole: a copy, a replay and a clone are timed
+    is_bare: bool = False  # time the call as one CUDA graph: only a copy, a replay and a clone
 
 
 EAGER = Variant("pytorch", REFERENCE, "eager")
 
 
 def tested(target: Target) -> Variant:
-    """Its label names the executor, so that a simulator's time never passes for an engine's."""
+    """The variant under test. Its label names the executor, to tell simulator from GPU times."""
     name, executor = target.adapter.name, target.executor
     label = _label(name if executor == name else f"{name}-on-{executor}", target.options)
     return Variant(label, TESTED, target.backend, tuple(target.options))
@@ -46,7 +48,7 @@ def selected_variants(target: Target, with_peers: bool, beside: Sequence[str]) -
         found.append(
             dataclasses.replace(own, label=f"{own.label}+bare-replay", role=PEER, is_bare=True)
         )
-    # The usual peers are not loaded here, since one that is missing is only skipped.
+    # The default peers are not loaded here: one that is not installed is skipped, not an error.
     usual = map(str.split, _PEERS[target.device.type] if with_peers else ())
     peers = [Variant(_label(name, rest), PEER, name, tuple(rest)) for name, *rest in usual]
     for text in beside:

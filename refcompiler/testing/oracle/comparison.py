@@ -10,15 +10,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from refcompiler.testing.oracle.references import Float64, Precision, Survey, widen_call
+from refcompiler.testing.oracle.references import DtypeRecorder, Float64, Precision, widen_call
 from refcompiler.testing.outcomes import Wrong
 from refcompiler.torch_compat import pytree
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
-MULTIPLE = 4  # of eager's own error
-WORST_ELEMENT = 4  # how many times the RMS floor one element may be off
-# Relative. float32 leaves room for the approximations that math libraries differ in.
+MULTIPLE = 4  # a backend's error may be this many times eager's own error against float64
+WORST_ELEMENT = 4  # a single element is allowed this many times the floor
+# The floor is the relative error that is always allowed, even where eager is exact. That of float32
+# leaves room for math libraries' differing approximations.
 FLOORS = {
     torch.float64: 2.0**-49,
     torch.float32: 2.0**-20,
@@ -26,7 +27,7 @@ FLOORS = {
     torch.bfloat16: 2.0**-7,
 }
 _TF32_FLOOR = 2.0**-10
-_FEW = 32  # with fewer elements than this, one sample of the noise may be small by luck
+_FEW = 32  # smaller results get more noisy runs, since one run's error may be small by luck
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +74,7 @@ def record(
 
 
 class Oracle:
-    """The reference results of a series of calls on one module.
+    """Checks a backend's results for a series of calls against eager and float64 runs.
 
     `build` and `calls` must return new objects with the same values each time.
     """
@@ -91,13 +92,13 @@ class Oracle:
         protected: bool = False,
     ) -> None:
         self._build, self._calls, self._observe = build, calls, observe
-        survey = Survey()
-        self.eager = self._run(survey, widened=False)
+        recorder = DtypeRecorder()
+        self.eager = self._run(recorder, widened=False)
         self._autocast = low = _autocast_dtype(options)
-        dtypes = survey.dtypes | ({torch.float32} if options.get("truncate_double") else set())
+        dtypes = recorder.dtypes | ({torch.float32} if options.get("truncate_double") else set())
         tf32 = (
             tf32
-            and survey.has_matmul
+            and recorder.has_matmul
             and torch.float32 in dtypes
             and not options.get("disable_tf32")
         )
@@ -119,7 +120,7 @@ class Oracle:
         self._dtypes = dict(zip(outputs, output_dtypes, strict=True)) if output_dtypes else {}
         self.exact = self._run(Float64(), widened=True) if dtypes else self.eager
         self._noisy: list[list[Record]] = []
-        self.closest: Margin | None = None  # over all the checks so far
+        self.closest: Margin | None = None  # the error nearest its bound, over all checks so far
 
     def _run(self, mode: Any, widened: bool) -> list[Record]:
         module, calls = self._build(), self._calls()
@@ -140,7 +141,7 @@ class Oracle:
             raise Wrong(f"the outputs are nested as {actual.structure}, not as {eager.structure}")
         for name, expected in eager.values.items():
             got = actual.values[name]
-            # Only autocast may part from eager's dtypes.
+            # Only under autocast may an output's dtype differ from eager's.
             promised = self._dtypes.get(name)
             for wanted in {promised} if self._autocast else {None, promised}:
                 if _kind(got) != _kind(expected, wanted):
@@ -155,8 +156,8 @@ class Oracle:
                 self._check_floats(index, name, got)
             else:
                 rule = f"it must match exactly\n{_kinds(got, expected)}"
-                _refuse_any(got != expected, name, got, expected, rule)
-        # An output whose dtype autocast may change is a view only if no cast comes between.
+                _raise_if_any(got != expected, name, got, expected, rule)
+        # Autocast may insert a cast, which copies, so such outputs need not alias as in eager.
         loose = {
             pair for pair in eager.sharing if self._autocast and any(map(self._dtypes.get, pair))
         }
@@ -171,11 +172,11 @@ class Oracle:
         if exact.shape != eager.shape:  # a data-dependent shape that rounding has changed
             exact = eager
         as_eager = identical(got, eager)
-        # A fused chain may avoid an overflow of eager's, or have it too.
+        # Fused ops may overflow where eager does, or avoid it as float64 does. Accept either.
         special = ~got.isfinite() | ~(exact.isfinite() | eager.isfinite())
         unmatched = special & ~as_eager & ~identical(got, exact.to(dtype).double())
         rule = "a NaN or infinity must match eager or float64"
-        _refuse_any(unmatched, name, got, eager, f"{rule}\n{kinds}")
+        _raise_if_any(unmatched, name, got, eager, f"{rule}\n{kinds}")
         exact = torch.where(exact.isfinite(), exact, eager)
         compared = ~special
         if not compared.any():
@@ -186,14 +187,14 @@ class Oracle:
 
         error, size = errors(got), exact.abs().nan_to_num(0, 0, 0) * compared
         scale, spacing = _rms(size), torch.finfo(dtype).tiny * torch.finfo(dtype).eps
-        yardsticks = [errors(eager)]
-        # The noisy runs only ever widen the bounds, so they are made only if those are broken.
+        reference_errors = [errors(eager)]
+        # Runs with simulated rounding noise only widen the bounds, so make them only on failure.
         for samples in range((4 if got.numel() < _FEW else 1) + 1):
             if samples:
                 noisy = _as_tensor(self._noisy_run(samples - 1)[index].values[name])
-                yardsticks += [errors(noisy)] if noisy.shape == exact.shape else []
-            rms_bound = MULTIPLE * max(map(_rms, yardsticks)) + self.floor * scale + spacing
-            bounds = MULTIPLE * max(float(each.max()) for each in yardsticks) + spacing
+                reference_errors += [errors(noisy)] if noisy.shape == exact.shape else []
+            rms_bound = MULTIPLE * max(map(_rms, reference_errors)) + self.floor * scale + spacing
+            bounds = MULTIPLE * max(float(each.max()) for each in reference_errors) + spacing
             limits = bounds + WORST_ELEMENT * self.floor * (size + scale)
             if is_right := as_eager.all() or (_rms(error) <= rms_bound and (error <= limits).all()):
                 break
@@ -220,12 +221,12 @@ class Oracle:
 
 
 def _autocast_dtype(options: Mapping[str, Any]) -> torch.dtype | None:
-    short = [
+    halves = [
         d for d in (torch.float16, torch.bfloat16) if d in options.get("enabled_precisions", ())
     ]
-    if not (short or options.get("enable_autocast") or options.get("autocast_tolerance")):
+    if not (halves or options.get("enable_autocast") or options.get("autocast_tolerance")):
         return None
-    return options.get("autocast_low_precision_type") or [*short, torch.float16][0]
+    return options.get("autocast_low_precision_type") or [*halves, torch.float16][0]
 
 
 def is_alias(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -265,7 +266,7 @@ def _rms(values: torch.Tensor) -> float:
     return largest * float((values / largest).square().mean().sqrt()) if largest else 0.0
 
 
-def _refuse_any(
+def _raise_if_any(
     bad: torch.Tensor, name: str, got: torch.Tensor, expected: torch.Tensor, rule: str
 ) -> None:
     if bad.any():

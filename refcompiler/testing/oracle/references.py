@@ -18,9 +18,9 @@ FLOAT32_ROUNDOFF = 2.0**-24
 class Precision:
     """How coarsely a backend may compute a case."""
 
-    lowest: torch.dtype  # of the float dtypes that the case asks for
-    tf32: bool = False  # float32 operands of a product may lose all but 10 bits
-    half_accumulation: bool = False  # a float16 product may keep its sum in float16
+    lowest: torch.dtype  # the least precise float dtype that the case uses
+    tf32: bool = False  # float32 operands of a matmul may keep only 10 mantissa bits
+    half_accumulation: bool = False  # a float16 matmul may accumulate in float16
     every_op: bool = False  # under autocast, any op may round its operands to `lowest`
 
     @property
@@ -28,8 +28,8 @@ class Precision:
         return torch.finfo(self.lowest).eps / 2
 
 
-class Survey(TorchDispatchMode):
-    """Notes which float dtypes an eager run makes, and whether it has a product."""
+class DtypeRecorder(TorchDispatchMode):
+    """Records which float dtypes an eager run uses, and whether it has a matmul or convolution."""
 
     supports_higher_order_operators = True
 
@@ -48,8 +48,8 @@ class Survey(TorchDispatchMode):
 class Float64(TorchDispatchMode):
     """Computes everything in float64, the model's own casts included.
 
-    Given a precision, it also disturbs the operands and the result of each sum and product as that
-    precision would. The change in the outputs shows how far depth and cancellation magnify that.
+    Given `noise`, it also perturbs the operands and the result of each sum and matmul, as rounding
+    to that precision would. The outputs then show how much the model magnifies rounding errors.
     """
 
     supports_higher_order_operators = True
@@ -69,12 +69,13 @@ class Float64(TorchDispatchMode):
         disturbs = sums or self.noise.every_op
         result = func(*self._disturb(args, name, is_matmul, sums) if disturbs else args, **kwargs)
         if (sums or name in op_kinds.CONTAIN_A_SUM) and any(map(_is_float, args)):
-            # Among terms of one sign the operands' noise averages out, but not the running sum's.
+            # Perturb the result too: over terms of one sign, the operands' noise averages out, but
+            # the rounding error of the running sum does not.
             terms = _terms(args, name) if is_matmul else _summands(args, result, name)
             size = min(self.noise.roundoff, FLOAT32_ROUNDOFF) * math.sqrt(terms) / 2
             if is_matmul and self.noise.half_accumulation:
                 size = _half_sum_noise(terms)
-            if name in op_kinds.CENTRING_NORMS:  # it subtracts that sum, which magnifies the error
+            if name in op_kinds.CENTRING_NORMS:  # subtracting the mean magnifies its error
                 result = func(self._jitter(args[0], size), *args[1:], **kwargs)
             result = pytree.tree_map_only(_is_float, lambda x: self._jitter(x, size), result)
         return pytree.tree_map(widen, result)
@@ -101,7 +102,7 @@ class Float64(TorchDispatchMode):
         def disturb(x: Any) -> Any:
             if not _is_float(x):
                 return x
-            if is_matmul and noise.tf32:  # some kernels round and some truncate, which is worse
+            if is_matmul and noise.tf32:  # model TF32 by truncation, which is worse than rounding
                 kept = (x.contiguous().view(torch.int64) & -(1 << 42)).view(torch.float64)
                 x = torch.where(x.isfinite(), kept, x)
             return self._jitter(x, size)
@@ -141,13 +142,14 @@ def _is_float(value: Any) -> bool:
 
 
 def widen(value: Any) -> Any:
+    """Convert a float tensor or dtype to float64. Anything else is returned as it is."""
     if isinstance(value, torch.dtype) and value.is_floating_point:
         return torch.float64
     return value.double() if _is_float(value) else value
 
 
 def widen_call(call: Any) -> Any:
-    """Like `widen`, but the tensors keep their strides and still share what memory they did."""
+    """Like `widen`, but the tensors keep their strides and their aliasing."""
     memories: dict[tuple[int, torch.dtype], torch.Tensor] = {}
 
     def leaf(x: Any) -> Any:

@@ -104,7 +104,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     if (shard := config.getoption("shard")) is None:
         return
     index, count = parse_shard(shard)
-    # By name, so that machines agree though they collect different cases.
+    # Shard by a hash of the name, so that machines agree even if they collect different cases.
     is_ours = [zlib.crc32(item.name.encode()) % count == index - 1 for item in items]
     config.hook.pytest_deselected(
         items=[x for x, ours in zip(items, is_ours, strict=True) if not ours]
@@ -119,6 +119,8 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 
 
 class CaseItem(pytest.Item):
+    """Runs one case in the worker process, and compares its outcome with the expected one."""
+
     def __init__(self, *, job: dict[str, str], **arguments: Any) -> None:
         super().__init__(**arguments)
         self.job = job
@@ -154,13 +156,15 @@ class CaseItem(pytest.Item):
             pytest.xfail(f"{result.outcome.value}: {message.partition(chr(10))[0]}")
 
     def _commands(self, outcome: Outcome) -> str:
+        """The commands that rerun this case and, where possible, shrink it."""
         words = [f"{os.path.relpath(self.path)}::{self.name}", *target_of(self.config).arguments]
         given = self.config.getoption("expectations")
         known = [f"--expectations={given}"] if given else []
-        is_ours = catalog.PLUGIN in self.config.invocation_params.args  # no conftest.py loaded it
+        # `refcompiler conformance` passes the plugin as an argument; plain pytest uses conftest.py.
+        is_ours = catalog.PLUGIN in self.config.invocation_params.args
         program = ["refcompiler", "conformance"] if is_ours else ["pytest"]
         rerun = f"Rerun: {shlex.join([*program, *words, *known])}"
-        if not outcome.is_fault or self.job["name"] != self.name:  # a contract is no one graph
+        if not outcome.is_fault or self.job["name"] != self.name:  # a `Contract` cannot be shrunk
             return rerun
         return f"{rerun}\nShrink: {shlex.join(['refcompiler', 'shrink', *words])}"
 
@@ -169,5 +173,5 @@ class CaseItem(pytest.Item):
 
 
 def _printable(text: str) -> str:
-    """xdist cannot send a lone surrogate."""
+    """Escape lone surrogates, which xdist cannot send."""
     return text.encode(errors="backslashreplace").decode()

@@ -39,6 +39,7 @@ class Expected:
 
     @property
     def facts(self) -> dict[str, str]:
+        """The values that the qualifiers in an expectations file are tested against."""
         return {**self._target.environment, "executor": self._target.executor}
 
     def path(self, folder: Path) -> Path:
@@ -103,6 +104,7 @@ class Recorder:
             self._report.write(complete=finished and not (session.shouldfail or session.shouldstop))
 
     def _reconcile(self, path: Path) -> None:
+        """Report the file's stale lines or, with `--update-expectations`, rewrite it."""
         folders = [folder for folder in self._ran if self._expected.path(folder) == path]
         stale = self._stale(path, folders) if path.exists() else []
         self._report.stale += [line.key for line in stale]
@@ -115,7 +117,7 @@ class Recorder:
         self._notes.append(f"Updated {path}: {len(added)} lines added, {len(removed)} removed")
 
     def _stale(self, path: Path, folders: list[Path]) -> list[expectations.Line]:
-        """Judged by all the cases beside those that ran, and by the suite's own."""
+        """The lines that match no case in these folders or in the built-in suite, run or not."""
         lines = expectations.lines_of(path, self._expected.facts)
         lines = expectations.stale(lines, self._report.cases)
         for folder in [*folders, catalog.suite_folder()]:

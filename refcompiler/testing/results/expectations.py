@@ -1,4 +1,4 @@
-"""A backend's file of the outcomes, other than `passed`, that it is known to have.
+"""Reads an expectations file, which lists the cases that a backend is known not to pass.
 
 A line is `case-id outcome [qualifier, ...] reason`; docs/conformance.md has examples.
 """
@@ -20,7 +20,7 @@ from refcompiler.testing.outcomes import Outcome
 
 _LINE = re.compile(r"(\S+)\s+([^\s\[]+)\s*(?:\[([^\]]*)\])?\s*(.*)")
 _QUALIFIER = re.compile(r"(device|executor)\s*==?\s*(\S+)|(version|torch)\s*([<>=!~].*)")
-_MARKS = [
+_BYTE_ORDER_MARKS = [
     (codecs.BOM_UTF8, "utf-8-sig"),
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
@@ -41,7 +41,7 @@ class Line(NamedTuple):
     number: int
     key: str  # a case id or a pattern
     expectation: Expectation
-    verdicts: Sequence[bool]  # one for each qualifier
+    verdicts: Sequence[bool]  # whether each qualifier holds in this run
 
     @property
     def applies(self) -> bool:
@@ -61,7 +61,9 @@ def decode(path: Path) -> tuple[str, str]:
     """The file's text, and its encoding."""
     try:
         data = path.read_bytes()
-        encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
+        encoding = next(
+            (name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8"
+        )
         return data.decode(encoding), encoding
     except OSError as error:
         raise ExpectationsError(f"cannot read the expectations in {path}: {error}") from None
@@ -86,7 +88,7 @@ def parse(path: Path, rows: Sequence[str], facts: Mapping[str, str]) -> list[Lin
 
 
 def applying(path: Path, lines: Iterable[Line]) -> dict[str, Expectation]:
-    """Of several lines for one case, the one with the most qualifiers applies."""
+    """The expectations that apply, by key. Of several lines for a key, the most qualified wins."""
     found: dict[str, dict[int, Line]] = {}
     for line in lines:
         if line.applies:
@@ -96,11 +98,11 @@ def applying(path: Path, lines: Iterable[Line]) -> dict[str, Expectation]:
                     f"{path}, line {line.number}: "
                     f"line {first.number} gives {line.key} another outcome"
                 )
-    return {key: rivals[max(rivals)].expectation for key, rivals in found.items()}
+    return {key: candidates[max(candidates)].expectation for key, candidates in found.items()}
 
 
 def stale(lines: Iterable[Line], case_ids: Collection[str]) -> list[Line]:
-    """The lines that name no case."""
+    """The lines whose id or pattern matches none of `case_ids`."""
 
     def names_one(key: str) -> bool:
         return key in case_ids or ("*" in key and any(fnmatchcase(id, key) for id in case_ids))

@@ -19,7 +19,7 @@ def update(
     facts: Mapping[str, str],
     stale: Collection[str] = (),
 ) -> tuple[list[str], list[str]]:
-    """Returns the lines added, and those removed. `cases` are a report's."""
+    """Returns the lines added and the lines removed. `cases` are the entries of a report."""
     text, encoding = expectations.decode(path) if path.exists() else (f"{_HEADER}\n", "utf-8")
     rows = expectations.split(text.rstrip("\r\n"))
     ran = {case["id"]: case for case in cases if case["outcome"] != Outcome.SKIPPED}
@@ -41,7 +41,7 @@ def update(
         )
     }
     after = expectations.applying(path, [line for line in lines if line.number not in untrue])
-    # A run says nothing of other devices.
+    # New lines are qualified by device, since this run says nothing about other devices.
     added = [
         f"{case_id} {case['outcome']} [device={facts['device']}] {_reason(case)}"
         for case_id, case in sorted(changed.items())
@@ -55,7 +55,7 @@ def update(
 
 
 def _reason(case: Mapping[str, Any]) -> str:
-    """One printable line, which cannot be taken for qualifiers."""
+    """The case's message as one printable line, with no leading "[" to parse as qualifiers."""
     first = case.get("message", "").strip().partition("\n")[0]
     words = "".join(c if c.isprintable() else " " for c in first).split()
     reason = re.sub(r"^(\[\w+\] )?(call \d+: )?[\[ ]*", "", " ".join(words))

@@ -1,4 +1,4 @@
-"""Reads reports, and joins those of one backend that ran in parts."""
+"""Reads reports, and merges the parts of a run that was split, such as by `--shard`."""
 
 import json
 import math
@@ -14,7 +14,7 @@ from refcompiler.testing.results.report import SCHEMA, totals
 
 Content = dict[str, Any]
 
-# Machines that share a run may differ in these, and in nothing else.
+# The parts of one run may differ in these environment fields, and in no others.
 _MACHINE = ("hardware", "platform", "python")
 _HEADER = {"backend": str, "executor": str, "environment": dict, "cases": list}
 _OPTIONAL = {"tier": str, "complete": bool, "shard": str}
@@ -90,7 +90,10 @@ def merge_alike(reports: Iterable[Content]) -> list[Content]:
 
 
 def merge(reports: Sequence[Content]) -> Content:
-    """A case that ran twice keeps its worse outcome. Without every shard it is incomplete."""
+    """Merge the parts of a run. A case that ran twice keeps its worse outcome.
+
+    The result is marked incomplete if a shard is missing.
+    """
     first = identity(reports[0])
     for other in map(identity, reports):
         for name in sorted(first.keys() | other.keys()):
@@ -98,7 +101,7 @@ def merge(reports: Sequence[Content]) -> Content:
                 raise ReportError(
                     f"the reports differ in {name}: {first.get(name)!r} and {other.get(name)!r}"
                 )
-    every = sorted((case for report in reports for case in report["cases"]), key=_weight)
+    every = sorted((case for report in reports for case in report["cases"]), key=_merge_rank)
     cases = sorted({case["id"]: case for case in every}.values(), key=lambda case: case["id"])
     environment = dict(reports[0]["environment"])
     for name in environment.keys() & _MACHINE:
@@ -122,7 +125,7 @@ def missing_shard(reports: Iterable[Content]) -> str | None:
     return next((f"{i}/{n}" for i, n in wanted if (i, n) not in present), None)
 
 
-def _weight(case: Content) -> int:
-    """Any result outweighs a skip."""
+def _merge_rank(case: Content) -> int:
+    """The sort key that puts worse outcomes later, and any real result after a skip."""
     outcome = Outcome(case["outcome"])
     return -1 if outcome is Outcome.SKIPPED else outcome.severity

@@ -1,4 +1,4 @@
-"""The JSON report of a run. It is on disk, and valid, from the first moment to the last."""
+"""The JSON report of a run. It is rewritten as cases finish, so a killed run leaves a valid one."""
 
 import json
 import platform
@@ -66,5 +66,5 @@ class Report:
             "cases": [self.cases[case_id] for case_id in sorted(self.cases)],
         }
         dump(self._path, {**self._header, **content})
-        # Rewriting a long report takes no more than a fiftieth of the run.
+        # Delay the next write so that writing takes at most 2% of the run's time.
         self._next_write = started + 50 * (time.monotonic() - started)

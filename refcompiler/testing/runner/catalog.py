@@ -1,4 +1,4 @@
-"""Which cases a suite has, found without pytest."""
+"""Lists the cases of a suite, without using pytest."""
 
 import difflib
 import importlib
@@ -24,7 +24,7 @@ class Entry(NamedTuple):
 
 
 def entries_of(module: ModuleType, name: str) -> list[Entry] | None:
-    """The cases in one of a module's attributes; None if it is no holder of cases."""
+    """The cases in a module attribute, or None unless it is a `Cases` or a `Contract` subclass."""
     holder = getattr(module, name, None)
     if isinstance(holder, Cases):
         cases = [(case.id, case.id, case.tier) for case in holder.by_id.values()]
@@ -49,7 +49,7 @@ def entries_in(path: Path) -> Iterator[Entry]:
 
 
 def find(name: str) -> Entry:
-    """By the id of one of the suite's own cases, or by `file.py::id`."""
+    """Find a case by its id in the built-in suite, or by `file.py::id`."""
     file, _, case_id = name.rpartition("::")
     if file and not Path(file).exists():
         raise OptionError(f"there is no file {file}")
@@ -61,7 +61,7 @@ def find(name: str) -> Entry:
 
 
 def suite_folder() -> Path:
-    """Inside the package once installed, and beside it in a checkout."""
+    """The built-in suite's folder: inside the package once installed, beside it in a checkout."""
     return next(p for p in (PACKAGE / _SUITE, PACKAGE.parent / _SUITE) if p.is_dir())
 
 
@@ -83,7 +83,7 @@ def is_installed(path: Path) -> bool:
 
 
 def _import(file: Path) -> ModuleType:
-    """Under the name that pytest gives it."""
+    """Import a file under the module name that pytest gives it."""
     root = next(folder for folder in file.parents if not (folder / "__init__.py").exists())
     if str(root) not in sys.path:
         sys.path.insert(0, str(root))

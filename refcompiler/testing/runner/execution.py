@@ -28,7 +28,7 @@ from refcompiler.torch_compat import pytree
 
 
 def run_case(case: Case, adapter: Adapter, device: torch.device, only_frontend: str = "") -> Result:
-    """The worst result over the backend's front doors."""
+    """Run the case through each of the backend's frontends, and return the worst result."""
     frontends = [only_frontend] if only_frontend else adapter.doors
     frontends = [
         frontend for frontend in frontends if frontend == TORCH_COMPILE or not case.breaks_graph
@@ -38,13 +38,13 @@ def run_case(case: Case, adapter: Adapter, device: torch.device, only_frontend: 
     for package in case.needs:
         try:
             importlib.import_module(package)
-        except Exception as why:  # one built for another torch fails in many ways
+        except Exception as why:  # a package built for another torch version can raise anything
             return Result(Outcome.SKIPPED, f"needs the package {package} ({first_line(why)})")
     oracle = oracle_for(case, adapter, device)
     unobserved: set[str] = set()
     results = {
         frontend: attempt(
-            functools.partial(_through, frontend, case, adapter, device, oracle, unobserved)
+            functools.partial(_check_frontend, frontend, case, adapter, device, oracle, unobserved)
         )
         for frontend in frontends
     }
@@ -71,12 +71,12 @@ def oracle_for(case: Case, adapter: Adapter, device: torch.device) -> Oracle:
 
 
 def attempt(action: Callable[[], Any]) -> Result:
-    """Run with a fresh Dynamo and no gradients."""
+    """Run `action` with a fresh Dynamo and no gradients, and return its outcome."""
     return outcome_of(fresh_dynamo()(torch.no_grad()(action)))
 
 
 def outcome_of(action: Callable[[], Any]) -> Result:
-    """Turn what is raised into an outcome."""
+    """Run `action`, and turn any exception into an outcome."""
     try:
         action()
     except unittest.SkipTest as skip:
@@ -99,9 +99,10 @@ def outcome_of(action: Callable[[], Any]) -> Result:
 @contextlib.contextmanager
 def fresh_dynamo() -> Iterator[None]:
     torch.compiler.reset()
-    # By default Dynamo would run the model eagerly in these three events, and so pass.
+    # By default Dynamo may silently run eagerly on a compile error, at the recompile limit or for
+    # an RNN, and the case would pass without testing the backend.
     strict = {"suppress_errors": False, "fail_on_recompile_limit_hit": True, "allow_rnn": True}
-    # It also times its guards for a log, which takes a sixth of a small case.
+    # Dynamo also profiles its guards for a log, which takes a sixth of a small case's time.
     untimed = mock.patch("torch._dynamo.guards.profile_guard_manager", lambda *_: 0.0, create=True)
     with torch_compat.dynamo_config.patch(strict), untimed:
         yield
@@ -113,6 +114,7 @@ def _is_out_of_memory(error: BaseException) -> bool:
 
 
 def unclaimed(case: Case, adapter: Adapter) -> str | None:
+    """A feature that the case needs and the adapter does not claim, or None."""
     dtypes = {leaf.dtype for leaf in case.leaves if isinstance(leaf, Random | torch.Tensor)}
     dtypes |= {case.model.dtype} if isinstance(case.model, Net) else set()
     if adapter.dtypes is not None and (missing := dtypes.difference(adapter.dtypes)):
@@ -126,7 +128,7 @@ def unclaimed(case: Case, adapter: Adapter) -> str | None:
     return None
 
 
-def _through(
+def _check_frontend(
     frontend: str,
     case: Case,
     adapter: Adapter,
@@ -134,6 +136,7 @@ def _through(
     oracle: Oracle,
     unobserved: set[str],
 ) -> None:
+    """Compile through one frontend and check the results. Raises `Wrong` or `FellBack`."""
     module = case.build(device)
     weights = {name: tensor.clone() for name, tensor in module.state_dict().items()}
     args, kwargs = case.calls(device)[0]
@@ -154,7 +157,7 @@ def _through(
     if adapter.reports_segments and None in (placement.segments, placement.fallbacks):
         raise Wrong(f"{adapter.name} claims to report segments and fallbacks, but gave {placement}")
     _check_placement(case, frontend, placement)
-    # Where the backend's own account cannot show it, this does: eager ran the op at the break.
+    # Eager runs the op at a graph break. With no segments reported, only Dynamo's counter shows it.
     if (
         breaks
         and placement.graphs
@@ -166,6 +169,7 @@ def _through(
 def check_calls(
     case: Case, compiled: Compiled, oracle: Oracle, device: torch.device, reuses_outputs: bool
 ) -> None:
+    """Check each call against the oracle, and that it leaves earlier outputs unchanged."""
     held: list[tuple[torch.Tensor, torch.Tensor]] = []
     for index, call in enumerate(case.calls(device)):
         actual, outputs = record(compiled.run, call, case.observe)
@@ -175,7 +179,7 @@ def check_calls(
                 raise Wrong("it overwrote an output of an earlier call")
         except Wrong as wrong:
             raise Wrong(f"call {index + 1}: {wrong}") from None
-        # A caller may write to its outputs. That must not reach a later call.
+        # Overwrite the outputs, as a caller may. That must not affect a later call.
         tensors = [x for x in pytree.tree_leaves(outputs) if isinstance(x, torch.Tensor)]
         for tensor in tensors:
             if 0 not in tensor.stride():
@@ -189,7 +193,8 @@ def _unchanged(now: torch.Tensor, before: torch.Tensor) -> bool:
 
 
 def _check_placement(case: Case, frontend: str, placement: Placement) -> None:
-    # Dynamo compiles a size of 1 apart, so such a case has a second graph of the same build.
+    """Check the number of compilations, the segments and the fallbacks against the case."""
+    # Dynamo specializes on a size of 1, so a range that includes 1 may compile a second graph.
     ranges = [size for leaf in case.leaves if isinstance(leaf, Random) for size in leaf.shape]
     has_one = any(isinstance(size, Dynamic) and size.min < 2 for size in ranges)
     allowed = 2 if has_one and frontend != EXPORT else 1

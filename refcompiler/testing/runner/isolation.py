@@ -1,4 +1,4 @@
-"""Runs cases in a second process, so that a crash or a hang costs one case."""
+"""Runs cases in a subprocess, so that a crash or a hang fails only one case."""
 
 import contextlib
 import json
@@ -17,14 +17,16 @@ from refcompiler.testing.outcomes import Outcome, Result
 _START_SECONDS = 600
 _OUTPUT_LIMIT = 16_000
 
-# A builder frees and takes back much memory in each case. By default glibc returns it every time.
+# An engine build frees and reallocates much memory in each case. These settings stop glibc from
+# returning it to the system every time, which is slow.
 _KEEP_FREED_MEMORY = {
     "MALLOC_MMAP_THRESHOLD_": str(1 << 30),
     "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
     "MALLOC_TOP_PAD_": str(1 << 26),
 }
 
-# The answers get a descriptor of their own before anything can print to standard output.
+# The worker answers on a duplicate of stdout, and redirects stdout to stderr before any import can
+# print to it.
 _BOOTSTRAP = """
 import json, os, sys
 answers = os.fdopen(os.dup(1), "w")
@@ -40,7 +42,7 @@ class WorkerError(Exception):
 
 
 class Worker:
-    """One process serves case after case, and is replaced when a case ends it."""
+    """A subprocess that runs case after case, and is restarted after a crash or a timeout."""
 
     def __init__(
         self,
@@ -72,7 +74,7 @@ class Worker:
             raise
         else:
             if answer is None:
-                result = Result(Outcome.CRASHED, f"the process ended with {_ending(process)}")
+                result = Result(Outcome.CRASHED, f"the process ended with {_exit_reason(process)}")
             else:
                 result = Result(**{**answer, "outcome": Outcome(answer["outcome"])})
         output = self._output()
@@ -93,7 +95,7 @@ class Worker:
             if sys.platform == "win32":
                 process.kill()
             else:
-                os.killpg(process.pid, signal.SIGKILL)  # with any compiler that it started
+                os.killpg(process.pid, signal.SIGKILL)  # also kills the processes that it started
         process.wait()
         for stream in (process.stdin, self._log):
             with contextlib.suppress(OSError):
@@ -113,8 +115,8 @@ class Worker:
             text=True,
             start_new_session=True,  # Ctrl-C is for pytest to handle
         )
-        threading.Thread(target=_relay, args=(process, self._answers), daemon=True).start()
-        threading.Thread(target=_watch, args=(process, self._answers), daemon=True).start()
+        threading.Thread(target=_read_answers, args=(process, self._answers), daemon=True).start()
+        threading.Thread(target=_wait_for_exit, args=(process, self._answers), daemon=True).start()
         with contextlib.suppress(queue.Empty):
             if self._answers.get(timeout=_START_SECONDS) is not None:
                 return process
@@ -131,21 +133,21 @@ class Worker:
         return text
 
 
-def _relay(process: "subprocess.Popen[str]", answers: "queue.Queue[Any]") -> None:
+def _read_answers(process: "subprocess.Popen[str]", answers: "queue.Queue[Any]") -> None:
     assert process.stdout is not None
     with process.stdout as lines:
         for line in lines:
-            with contextlib.suppress(ValueError):  # cut short by a crash
+            with contextlib.suppress(ValueError):  # a crash can truncate a line
                 answers.put(json.loads(line))
 
 
-def _watch(process: "subprocess.Popen[str]", answers: "queue.Queue[Any]") -> None:
-    # The end of the pipe would not do: a process that the backend forked can hold it open.
+def _wait_for_exit(process: "subprocess.Popen[str]", answers: "queue.Queue[Any]") -> None:
+    # Wait for the exit, not for EOF: a process that the backend forked can hold the pipe open.
     process.wait()
     answers.put(None)
 
 
-def _ending(process: "subprocess.Popen[str]") -> str:
+def _exit_reason(process: "subprocess.Popen[str]") -> str:
     code = process.wait()
     if code >= 0:
         return f"exit code {code}"

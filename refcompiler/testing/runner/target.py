@@ -19,7 +19,7 @@ from refcompiler.testing.runner.isolation import Worker
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    backend: str  # as given
+    backend: str  # as given on the command line
     adapter: adapters.Adapter
     device: torch.device
     options: Sequence[str] = ()  # as given: key=value
@@ -28,7 +28,7 @@ class Target:
     def choose(
         cls, backend: str, device: str | None, options: Sequence[str], worker: int = 0
     ) -> "Target":
-        """Unless `device` names one GPU, the workers take the GPUs in turn."""
+        """Load the adapter. Unless `device` names one GPU, xdist workers share out the GPUs."""
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())  # for module:attribute, as `python -m pytest` would
         adapter = adapters.load(backend, parse_options(options))
@@ -36,11 +36,12 @@ class Target:
 
     @property
     def arguments(self) -> list[str]:
-        """The command-line words that select it again."""
+        """The command-line arguments that select this target again."""
         options = [word for pair in self.options for word in ("--backend-option", pair)]
         return ["--backend", self.backend, *options, "--device", str(self.device)]
 
     def worker(self, one_of: int = 1) -> Worker:
+        """A new worker. If it is one of several, it gets an equal share of the CPU threads."""
         threads = max((os.cpu_count() or 1) // one_of, 1) if one_of > 1 else None
         return Worker(self.backend, str(self.device), threads, self.options)
 

@@ -1,4 +1,4 @@
-"""One HTML page that compares reports. It loads nothing, and shows their text only as text."""
+"""Writes a self-contained HTML page that compares reports. Their text is never parsed as HTML."""
 
 import base64
 import hashlib
@@ -18,7 +18,7 @@ from refcompiler.testing.results.merging import Content, identity
 
 
 def labels(reports: Sequence[Content]) -> list[str]:
-    """Each backend's name, with enough to tell it from another report of that name."""
+    """A label for each report: its backend's name, plus details if several share that name."""
     facts = [identity(report) for report in reports]
     names = []
     for own in facts:
@@ -54,7 +54,7 @@ def write(path: Path, reports: Sequence[Content], benchmarks: Sequence[Run] = ()
         for kind in ("html", "css", "js")
     )
     page = string.Template(html).substitute(
-        # With no "<" in it, nothing in the data can end its element.
+        # Escape "<", so that nothing in the data can close its <script> element.
         data=data.replace("<", "\\u003c"),
         style=style,
         script=script,

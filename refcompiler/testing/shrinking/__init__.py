@@ -1,1 +1,1 @@
-"""Cuts a failing case, or a random graph, down to a script that shows the fault."""
+"""Reduces a failing case, or a random graph, to a minimal script that reproduces the failure."""

@@ -39,7 +39,7 @@ def programs_of(case: Case, device: torch.device) -> list[Program]:
 
 
 def _program(gm: GraphModule, calls: Sequence[Sequence[Any]], weights: set[int]) -> Program:
-    """Read from the graph's own source, so that each op stays spelled as the backend saw it."""
+    """Parse the graph's generated source, so that each op is written as the backend saw it."""
     code = gm.graph.python_code("self")
     function = next(x for x in ast.parse(code.src).body if isinstance(x, ast.FunctionDef))
     names = [argument.arg for argument in function.args.args[1:]]
@@ -73,7 +73,7 @@ def _steps(statement: Any, position: int) -> list[Step]:
 
 
 def _sizes_as_steps(gm: GraphModule, names: Sequence[str]) -> list[Step]:
-    """Dynamo passes each dynamic size as an argument of its own."""
+    """Replace the arguments that Dynamo adds for dynamic sizes by `x.size(dim)` steps."""
     examples = [node.meta.get("example_value") for node in gm.graph.find_nodes(op="placeholder")]
     sizes = {
         str(size): f"{name}.size({dim})"

@@ -33,10 +33,11 @@ _FUZZED_DTYPES = [
 
 
 class CannotShrink(RefCompilerError):
-    """The case does not fail, or its failure does not lie in a graph."""
+    """The case does not fail, or no single graph reproduces its failure."""
 
 
 def shrink_case(name: str, target: Target, path: Path, timeout: float, seconds: float) -> None:
+    """Run a failing case, shrink it for up to `seconds`, and write a reproducer to `path`."""
     entry, deadline = catalog.find(name), time.monotonic() + seconds
     holder = getattr(importlib.import_module(entry.job["module"]), entry.job["holder"])
     if not isinstance(holder, Cases):
@@ -53,13 +54,13 @@ def shrink_case(name: str, target: Target, path: Path, timeout: float, seconds: 
             programs = programs_of(case, target.device)
         except Exception as error:
             raise CannotShrink(f"Dynamo cannot capture the case: {first_line(error)}") from error
-        # A crash or a hang does not say through which door it came.
+        # A crash or a hang does not record its frontend, so try them all.
         frontends = [failure.frontend] if failure.frontend else target.adapter.doors
         for frontend, program in itertools.product(frontends, filter(search.is_sound, programs)):
             setting = scripts.Setting(target, frontend, case.options, f"the case {entry.id}")
             trials = search.Trials(worker, setting, timeout)
             if search.is_same_fault(result := trials.run(program), failure):
-                print(_finish(program, result, trials, path, deadline, quiet=False))
+                print(_shrink_and_write(program, result, trials, path, deadline, quiet=False))
                 return
     raise CannotShrink(
         "no graph of the case fails by itself. The fault may lie in segment counts, in a promised "
@@ -70,8 +71,8 @@ def shrink_case(name: str, target: Target, path: Path, timeout: float, seconds: 
 def fuzz(
     target: Target, seeds: range, folder: Path, jobs: int, timeout: float, seconds: float
 ) -> int:
-    """Returns how many graphs met a fault."""
-    warnings.simplefilter("ignore")  # of PyTorch's, about the odd ops that get drawn
+    """Run a random graph per seed, and shrink each failure into `folder`. Returns their count."""
+    warnings.simplefilter("ignore")  # PyTorch warns about some of the random ops
     dtypes = [d for d in _FUZZED_DTYPES if d in (target.adapter.dtypes or _FUZZED_DTYPES)]
     if not dtypes:
         raise CannotShrink(
@@ -99,7 +100,9 @@ def fuzz(
             outcomes.append(result.outcome)
             if result.outcome.is_fault:
                 path = folder / f"seed_{seed}.py"
-                bar.write(f"seed {seed}: {_finish(program, result, trials, path, deadline)}")
+                bar.write(
+                    f"seed {seed}: {_shrink_and_write(program, result, trials, path, deadline)}"
+                )
             bar.update()
 
     with (
@@ -121,7 +124,7 @@ def _tally(outcomes: list[Outcome]) -> str:
     return f"{len(outcomes)} graphs: {', '.join(f'{n} {o.value}' for o, n in counts.items())}"
 
 
-def _finish(
+def _shrink_and_write(
     program: Program,
     result: Result,
     trials: search.Trials,
@@ -129,9 +132,10 @@ def _finish(
     deadline: float,
     quiet: bool = True,
 ) -> str:
-    """Shrink, write the script and try it. Returns what to tell the user."""
+    """Shrink, write the script and run it once. Returns the message for the user."""
 
-    def keep(smaller: Program, found: Result) -> None:  # so that Ctrl-C loses nothing
+    # Write each improvement at once, so that Ctrl-C loses nothing.
+    def keep(smaller: Program, found: Result) -> None:
         scripts.write(path, smaller, trials.setting, found)
         if not quiet:
             print(f"  {_size(smaller)}", flush=True)

@@ -15,6 +15,8 @@ Values = Mapping[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class Step:
+    """One line of a program: `name = expression`."""
+
     name: str
     expression: str
 
@@ -34,7 +36,7 @@ class Program:
     imports: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def evaluate(self) -> list[dict[str, Any]]:
-        """For each call, every value as it was when made. Raises if eager does."""
+        """Run in eager. Returns each call's values by name, copied before any later mutation."""
         scope: dict[str, Any] = {"torch": torch}
         exec("\n".join(self.imports.values()), scope)
         scope.update(pytree.tree_map(copy, dict(self.weights)))
@@ -49,7 +51,10 @@ class Program:
         return records
 
     def keeping(self, steps: Collection[Step], values: Sequence[Values]) -> "Program":
-        """What the other steps made becomes input, and what is left unread becomes output."""
+        """The program with only these steps. `values` comes from `evaluate`.
+
+        The results of dropped steps become inputs, and results that nothing reads become outputs.
+        """
         kept = [step for step in self.steps if step in steps]
         made, read = {step.name for step in kept}, {name for step in kept for name in step.reads}
         given = [name for name in values[0] if name in read and name not in made]
@@ -81,7 +86,7 @@ class Program:
             yield dataclasses.replace(self, outputs=[output])
 
     def with_smaller_tensors(self) -> Iterator["Program"]:
-        """Every dimension of one size is halved at once, so that shapes that matched still do."""
+        """Halve all the dimensions of one size together, so that shapes that matched still do."""
         tensors = filter(torch.is_tensor, pytree.tree_leaves([self.calls, self.weights]))
         for size in sorted({n for tensor in tensors for n in tensor.shape if n > 1}, reverse=True):
             for part in (slice(size // 2), slice(size // 2, None)):
@@ -94,7 +99,7 @@ class Program:
 
 
 def copy(value: Any) -> Any:
-    """A tensor with its strides and offset, which `clone` does not always keep."""
+    """Copy a tensor with its strides and offset, which `clone` does not always keep."""
     if not isinstance(value, torch.Tensor):
         return value
     storage = value.untyped_storage().clone()

@@ -1,4 +1,4 @@
-"""Seeded random programs, on which a right backend and eager must agree."""
+"""Seeded random programs, on which a correct backend must agree with eager."""
 
 import random
 from collections.abc import Callable
@@ -14,8 +14,9 @@ _MOST_ELEMENTS = 20_000
 _LARGEST = 300  # beyond it float16 soon overflows
 
 # In a template, x and y are earlier values, d and e dimensions of x, and n a small number.
-# Moves keep values exact. Jumps need exact operands, or a last-bit difference would flip them.
-MOVES = """
+# EXACT ops do no rounding. DISCONTINUOUS ops take only operands that were never rounded, since a
+# difference in the last bit could change their result completely.
+EXACT = """
     {x}.transpose({d}, {e}) | {x}.flip({d}) | {x}.roll({n}, {d}) | {x}.unsqueeze({d})
     {x}.flatten({d}) | {x}.narrow({d}, 1, {x}.shape[{d}] - 1) | {x}.narrow({d}, 0, 1)
     {x}[..., ::2] | {x}.select({d}, -1) | torch.cat([{x}, {y}], {d}) | torch.stack([{x}, {y}], {d})
@@ -24,7 +25,7 @@ MOVES = """
     torch.maximum({x}, {y}) | torch.minimum({x}, {y}) | {x}.amax({d}, True) | {x}.amin({d})
     {x}.sort({d}).values | {x}.repeat_interleave(2, {d})
 """
-JUMPS = """
+DISCONTINUOUS = """
     torch.where({x} > {y}, {x}, -{y}) | {x}.masked_fill({y} <= 0, {n}) | {x}.floor() | {x}.sign()
     {x}.gather({d}, {y}.argmax({d}, True)) | {x}.gather({d}, {y}.argsort(dim={d}, stable=True))
     ({x} >= {y}).to({x}.dtype)
@@ -57,8 +58,8 @@ LAYERS = """
 class _Family(NamedTuple):
     templates: list[str]
     weight: int
-    fits: Callable[[torch.Tensor, bool], bool]  # given x, and whether the operands are exact
-    is_exact: bool = False  # if its operands are
+    fits: Callable[[torch.Tensor, bool], bool]  # takes x, and whether the operands are exact
+    is_exact: bool = False  # whether exact operands give an exact result
 
 
 def _split(text: str) -> list[str]:
@@ -66,8 +67,8 @@ def _split(text: str) -> list[str]:
 
 
 _FAMILIES = [
-    _Family(_split(MOVES), 4, lambda x, exact: True, is_exact=True),
-    _Family(_split(JUMPS), 1, lambda x, exact: exact, is_exact=True),
+    _Family(_split(EXACT), 4, lambda x, exact: True, is_exact=True),
+    _Family(_split(DISCONTINUOUS), 1, lambda x, exact: exact, is_exact=True),
     _Family(_split(INTEGER), 3, lambda x, exact: not x.is_floating_point()),
     _Family(_split(ARITHMETIC), 4, lambda x, exact: True),
     _Family(_split(FLOAT), 4, lambda x, exact: x.is_floating_point()),
@@ -109,7 +110,7 @@ def generate(seed: int, device: torch.device, dtypes: list[torch.dtype]) -> Prog
         d, e = (draw.randrange(operand.dim()) for _ in "de")
         fields = {"x": x, "y": y, "d": d, "e": e, "n": draw.randint(2, 4)}
         step = Step(name, template.format(**fields, w=f"w{name}", b=f"b{name}"))
-        if (result := _tame_result(step, {**values, **new})) is not None:
+        if (result := _usable_result(step, {**values, **new})) is not None:
             steps.append(step)
             values[name] = result
             weights.update(new)
@@ -119,12 +120,12 @@ def generate(seed: int, device: torch.device, dtypes: list[torch.dtype]) -> Prog
     whole = Program(
         steps, [], [_to(call, device) for call in calls], _to(weights, device), _IMPORTS
     )
-    unplayed = [{**values, **whole.weights, **call} for call in whole.calls]
-    return whole.keeping(steps, unplayed)
+    values_by_call = [{**values, **whole.weights, **call} for call in whole.calls]
+    return whole.keeping(steps, values_by_call)
 
 
-def _tame_result(step: Step, values: dict[str, Any]) -> torch.Tensor | None:
-    """None if the step does not fit its operands, or gives a result that is no use."""
+def _usable_result(step: Step, values: dict[str, Any]) -> torch.Tensor | None:
+    """The step's result, or None if it raises or its size or magnitude is out of range."""
     try:
         result = eval(step.expression, {"torch": torch, "F": torch.nn.functional, **values})
     except (RuntimeError, ValueError, IndexError, TypeError):

@@ -22,7 +22,7 @@ from refcompiler.testing.runner.target import Target
 from refcompiler.testing.shrinking.program import Program
 from refcompiler.torch_compat import pytree
 
-_INLINE_ELEMENTS = 2000  # more go in a file beside the script
+_INLINE_ELEMENTS = 2000  # with more elements, the tensors go in a .pt file beside the script
 _UNMEASURED_TOLERANCE = 0.01
 
 _SCRIPT = '''\
@@ -174,13 +174,16 @@ def _notes(setting: Setting, result: Result | None) -> str:
     lines = [f"From {setting.origin}", str(setting.target)]
     if result is not None:
         lines += ["", *f"{result.outcome.value}: {result.message}".split("\n\n")[0].split("\n")[:8]]
-    # A backend's text must stay a comment, whatever it holds.
+    # Blank out control characters, so that a backend's message cannot break out of the comment.
     printable = ("".join(c if c.isprintable() else " " for c in line) for line in lines)
     return "\n".join(f"# {line}".rstrip() for line in printable)
 
 
 def _tolerance(result: Result | None) -> float:
-    """Above the oracle's bound, since eager stands in for float64, and below the error seen."""
+    """The script's tolerance, chosen between the oracle's bound and the error that was seen.
+
+    It must exceed the bound because the script compares with eager, not with float64.
+    """
     if result is None or result.error is None or not result.bound:
         return _UNMEASURED_TOLERANCE
     excess = result.error / result.bound
@@ -216,7 +219,7 @@ class _ScriptCase(Case):
 
 
 def case_in(path: Path) -> Case:
-    """The script's model and calls, for the oracle to judge. This runs the script's definitions."""
+    """Load a script's model and calls as a case. This executes the script's top-level code."""
     script = runpy.run_path(str(path), run_name=re.sub(r"\W", "_", path.stem))
 
     def spec(value: Any, ranges: Mapping[int, tuple[int, int]]) -> Any:

@@ -17,11 +17,11 @@ from refcompiler.testing.shrinking import scripts
 from refcompiler.testing.shrinking.program import Program
 from refcompiler.torch_compat import pytree
 
-_CLEAR_EXCESS = 3  # error over bound
+_CLEAR_EXCESS = 3  # an error of this many times its bound is a clear failure
 
 
 class Trials:
-    """Runs programs on a backend, in a worker, so that crashes and hangs shrink too."""
+    """Runs candidate programs in a worker process, so that crashes and hangs can be shrunk too."""
 
     def __init__(self, worker: Worker, setting: scripts.Setting, timeout: float) -> None:
         self._worker, self.setting, self._timeout = worker, setting, timeout
@@ -51,7 +51,7 @@ def is_same_fault(result: Result, original: Result) -> bool:
         return False
     if result.outcome is Outcome.ERROR:
         return _error_type(result) == _error_type(original)
-    # Or it would end at the very edge of the bound, where the fault is hardest to see.
+    # Keep the error well above the bound, or shrinking would end at a barely visible failure.
     return _excess(result) >= min(_excess(original), _CLEAR_EXCESS)
 
 
@@ -61,7 +61,7 @@ def _error_type(result: Result) -> str:
 
 def _excess(result: Result) -> float:
     ratio = result.error / result.bound if result.error and result.bound else 0
-    return ratio if ratio > 1 else math.inf  # then something other than a bound was broken
+    return ratio if ratio > 1 else math.inf  # within the bound, so the failure is not numerical
 
 
 def shrink(
@@ -71,7 +71,7 @@ def shrink(
     deadline: float,
     progress: Callable[[Program, Result], object],
 ) -> tuple[Program, Result]:
-    """Ends when no step, call, output or half of a dimension can go, or at the deadline."""
+    """Shrink until no step, call, output or half of a dimension can be removed, or time is up."""
     original = result
     ways: Sequence[Callable[[Program], Iterator[Program]]] = (
         Program.with_fewer_calls,
@@ -108,7 +108,7 @@ def _with_fewer_steps(program: Program) -> Iterator[Program]:
 
 
 def is_sound(program: Program) -> bool:
-    """Whether a script can pass its arguments, and eager runs it, with one result every time."""
+    """Whether a script can hold the program's arguments, and eager runs it deterministically."""
     if not all(isinstance(x, torch.Tensor | int | float) for x in program.calls[0].values()):
         return False
     try:

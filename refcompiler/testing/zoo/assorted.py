@@ -1,4 +1,4 @@
-"""Architectures that bring ops which the five main families lack."""
+"""Architectures with ops that ResNet, MobileNet, ViT, BERT and GPT-2 do not use."""
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +17,7 @@ def _double_convolution(channels: int, width: int) -> nn.Module:
 
 
 class UNet(nn.Module):
-    """It goes up once by transposed convolution, and once by interpolation."""
+    """Upsamples once by transposed convolution, and once by interpolation."""
 
     def __init__(self, width: int, classes: int) -> None:
         super().__init__()
