@@ -1,4 +1,4 @@
-"""Torch-TensorRT's two-step spelling: `dynamo.trace`, then `dynamo.compile`."""
+"""Torch-TensorRT's two-step API: `dynamo.trace`, then `dynamo.compile`."""
 
 from typing import Any
 

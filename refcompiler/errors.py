@@ -38,7 +38,7 @@ class StorageError(RefCompilerError):
 
 
 class LimitError(RefCompilerError, ValueError):
-    """A graph, a nesting or a size is beyond one of `limits`."""
+    """A graph, a nesting or a size exceeds a limit in options/limits.py."""
 
 
 class OutOfMemoryError(RefCompilerError, torch.OutOfMemoryError):
@@ -53,7 +53,7 @@ _LIBRARIES = (f"{PACKAGE}{os.sep}", os.path.dirname(torch.__file__) + os.sep)
 
 
 def warn(message: str) -> None:
-    """Issue a warning that points at the caller's own line."""
+    """Issue a warning, attributed to the nearest caller outside refcompiler and torch."""
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame, level = frame.f_back, level + 1

@@ -11,21 +11,21 @@ PACKAGE = Path(__file__).parent  # the folder that refcompiler's own source is i
 
 
 def refuse_special(path: Path) -> None:
-    """Replacing such a file would destroy it, and looking inside it first may wait for ever."""
+    """Reject a device, pipe or socket: replacing it would destroy it, and reading it may block."""
     if path.exists() and not (path.is_file() or path.is_dir()):
         raise OSError(f"{path} is a device, a pipe or a socket; name a regular file")
 
 
 @contextlib.contextmanager
 def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
-    """A file to write, which takes the place of `path` if the block ends well."""
+    """Yield a temporary file, which replaces `path` if the block raises no exception."""
     refuse_special(path)
-    path = path.resolve()  # a link stays a link
+    path = path.resolve()  # replace a symlink's target, not the link
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex}")
     try:
         partial.touch(mode)
-        permissions = partial.stat().st_mode  # a library may write by replacing it
+        permissions = partial.stat().st_mode  # restored below, in case the writer replaces the file
         yield partial
         with partial.open("r+b") as written:
             os.fsync(written.fileno())

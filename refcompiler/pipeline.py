@@ -90,7 +90,7 @@ def check_program(c: Compilation) -> None:
 
 
 def record_origins(c: Compilation) -> None:
-    """Rules and reports name a node as export did, whatever later passes turn it into."""
+    """Record each node's exported name and op, which autocast rules and reports refer to."""
     for node in c.graph.nodes:
         node.meta[graphs.ORIGIN] = node.name, node.target
 

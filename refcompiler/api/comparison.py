@@ -1,4 +1,4 @@
-"""`compare_layers`: finds the first place where a compiled model parts from eager."""
+"""`compare_layers`: finds the first layer at which a compiled model diverges from eager."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -86,7 +86,8 @@ def compare_layers(
         and planning.floats_in([node])
     ]
     graph.output_node().args = ((tuple(nodes), graphs.outputs(graph)[1]),)
-    # With a plan, even an empty one, later passes work on a copy. The original is the reference.
+    # Given a plan, even an empty one, the later passes work on a copy of the graph. That leaves the
+    # original intact, to run in PyTorch as the reference.
     plan = planned.plan or planning.Plan(torch.float16, {}, keeps_output_dtypes=False)
     planned.plan = dataclasses.replace(plan, keeps_output_dtypes=False)
     compiled = planned.run().module

@@ -1,4 +1,4 @@
-"""The functions that users call."""
+"""`compile` and `trace`."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any

@@ -1,11 +1,11 @@
-"""Lets users give an op of their own a converter."""
+"""`converter`: lets users register a TensorRT converter for an op."""
 
 from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 
-import refcompiler.conversion  # noqa: F401 (ours register first, so that a user's replaces them)
+import refcompiler.conversion  # noqa: F401 (built-in converters first, so a user's override them)
 from refcompiler.errors import OptionError
 from refcompiler.options.parsers import operators
 from refcompiler.support import registry
@@ -22,7 +22,7 @@ def converter(
 
     Args:
         ops: op objects, their names, or functions decorated with `torch.library.custom_op`.
-        dtypes: what the op's first tensor argument may be.
+        dtypes: the dtypes that the op's first tensor argument may have.
         check: gets the arguments as example values; returns why it declines, or None.
         dynamic_shapes: whether sizes may be symbolic.
     """

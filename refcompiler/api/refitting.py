@@ -24,7 +24,7 @@ def refit(compiled: Any, module: Any) -> CompiledModule:
     """Give `compiled` the weights and buffers of `module`, in place, and return it.
 
     `module` is an `nn.Module` or an `ExportedProgram` of the same architecture. Weights are folded
-    into engines, so these are built again, though with the kernels that are already compiled.
+    into the engines, so the engines are rebuilt, reusing the kernels that are already compiled.
     """
     old = exported_module(compiled, "refit")
     assert old.convention.call is not None
@@ -69,7 +69,7 @@ def _check_weights(before: dict[str, int], program: Program) -> None:
 
 
 def _keeping_precisions(module: CompiledModule) -> Settings:
-    """There is no data to calibrate on, so what was kept in float32 stays there."""
+    """Settings that keep the same nodes in float32 as before: refit has no calibration data."""
     if (report := module.precisions) is None:
         return module.settings
     reasons = {row.name: row.reason for row in report.rows if row.dtype == torch.float32}

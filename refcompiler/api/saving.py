@@ -39,7 +39,7 @@ def save(
 ) -> None:
     """Write a compiled module to one file, which holds its graph, weights and engines.
 
-    No inputs are needed. Any that are given, as for Torch-TensorRT, must fit the module.
+    Inputs are accepted for compatibility with Torch-TensorRT, and only checked against the module.
     """
     module = exported_module(compiled, "save")
     for name in options:
@@ -85,9 +85,9 @@ def load(
         raise
     except RefCompilerError as error:
         raise StorageError(f"cannot load {path}: {error}") from None
-    except Warning:  # one that the caller has turned into an error
+    except Warning:  # a warning that the caller's filter turned into an error
         raise
-    except Exception as error:  # the checksums hold, so whatever wrote the file is at fault
+    except Exception as error:  # the checksums matched, so the file was written wrongly
         raise StorageError(f"cannot load {path}: it is malformed ({first_line(error)})") from error
 
 
@@ -108,6 +108,7 @@ def _restore(
 
 
 def exported_module(compiled: Any, action: str) -> CompiledModule:
+    """Return `compiled`, or raise unless it came from the export frontend and is no dry run."""
     if not isinstance(compiled, CompiledModule) or compiled.convention.call is None:
         raise OptionError(
             f"{action} takes what refcompiler.compile returns on the export path, not "

@@ -1,4 +1,4 @@
-"""Carries out a plan, with no more casts than it needs."""
+"""Inserts the casts that an autocast `Plan` calls for, avoiding redundant ones."""
 
 import dataclasses
 from collections.abc import Hashable
@@ -23,7 +23,7 @@ _CASTS = {aten._to_copy.default, aten.to.dtype}
 def apply(
     functional: FunctionalGraph, plan: Plan, tracer: SubgraphTracer
 ) -> tuple[FunctionalGraph, PrecisionReport]:
-    """A copy of the graph with the casts in it, and what each node ended up in."""
+    """Return a copy of the graph with the casts inserted, and a report of each node's dtype."""
     caster = _Caster(tracer)
     choices = _sparing_views(plan, tracer)
     rows: dict[str, Row] = {}
@@ -33,7 +33,8 @@ def apply(
         copy = caster.add(node, choices.get(node))
         if node in choices:
             dtype = (floats_in([copy]) or floats_in(copy.all_input_nodes))[0].dtype
-            # An exported node may have become several by now. The last one makes its result.
+            # Earlier passes may have split an exported node into several. The report has one row
+            # for them, with the dtype of the last, which computes the result.
             name, choice = graphs.origin_name(node), choices[node]
             work = choice.multiply_adds + (rows[name].multiply_adds if name in rows else 0)
             rows[name] = Row(
@@ -55,21 +56,23 @@ def apply(
 
 
 def _sparing_views(plan: Plan, tracer: SubgraphTracer) -> dict[Node, Choice]:
-    """Do not round a value only to reshape it for nodes that want it whole."""
+    """The plan's choices, without those that would round a view whose users need full precision."""
     choices = dict(plan.choices)
 
-    def wants_whole(user: Node) -> bool:
+    def needs_full_precision(user: Node) -> bool:
         if graphs.is_getitem(user):
-            return all(map(wants_whole, user.users))
+            return all(map(needs_full_precision, user.users))
         return choices[user].dtype != plan.low if user in choices else user.op != "output"
 
     for node in reversed(plan.lowered):
-        if tracer.viewed(node) and all(map(wants_whole, node.users)):
+        if tracer.viewed(node) and all(map(needs_full_precision, node.users)):
             del choices[node]
     return choices
 
 
 class _Caster:
+    """Copies nodes into a new graph, casting their operands and updating their example values."""
+
     def __init__(self, tracer: SubgraphTracer) -> None:
         self.tracer = tracer
         self.graph = Graph()

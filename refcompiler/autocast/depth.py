@@ -1,4 +1,4 @@
-"""How many terms an op sums for each output element, from shapes alone."""
+"""Computes an op's reduction depth: how many terms it sums for each output element."""
 
 import math
 from collections.abc import Callable
@@ -42,6 +42,7 @@ def _einsum(given: Arguments, result: torch.Size) -> int:
 
 
 def _shrinkage(given: Arguments, result: torch.Size) -> int:
+    """Input elements per output element, which is the depth of a plain reduction."""
     return math.ceil(math.prod(next(iter(given.values()))) / max(result.numel(), 1))
 
 

@@ -26,7 +26,9 @@ from refcompiler.torch_compat import OpOverload, pytree, schema
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
-    dtype: torch.dtype | None  # for all its float operands; None: each as the model has it
+    """The precision chosen for one node, and why."""
+
+    dtype: torch.dtype | None  # cast every float operand to this; None: keep eager's dtypes
     reason: str
     facts: NodeFacts | None = None
     multiply_adds: int = 0
@@ -34,7 +36,7 @@ class Choice:
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """A node without a choice takes its operands as they come."""
+    """The precision of each node. One with no entry in `choices` follows its operands' dtypes."""
 
     low: torch.dtype
     choices: Mapping[Node, Choice]
@@ -43,9 +45,11 @@ class Plan:
 
     @property
     def lowered(self) -> list[Node]:
+        """The nodes that run in half precision."""
         return [node for node, choice in self.choices.items() if choice.dtype == self.low]
 
     def keeping(self, nodes: Collection[Node], reason: str) -> "Plan":
+        """A copy of the plan that keeps these nodes in float32."""
         kept = {
             n: dataclasses.replace(self.choices[n], dtype=torch.float32, reason=reason)
             for n in nodes
@@ -62,7 +66,7 @@ def make_plan(
 ) -> Plan:
     graph, low = functional.graph, settings.autocast_low_precision_type
     if program.is_whole_model:
-        _warn_of_idle_exclusions(graph, settings)
+        _warn_of_unmatched_exclusions(graph, settings)
     folding.fold_constants(graph)  # so that constants are computed exactly, and cast once
     peaks, batches = magnitudes.peaks(functional, data)
     keeps_outputs = settings.keeps_output_dtypes or not program.returns_to_caller
@@ -134,7 +138,7 @@ def _first_reason(rules: list[Rule], facts: NodeFacts) -> str | None:
     return None
 
 
-def _warn_of_idle_exclusions(graph: Graph, settings: Settings) -> None:
+def _warn_of_unmatched_exclusions(graph: Graph, settings: Settings) -> None:
     nodes = [_facts(node) for node in graph.nodes if isinstance(node.target, OpOverload)]
     for pattern in settings.autocast_excluded_nodes:
         if not any(map(NameRule(pattern), nodes)):
@@ -147,7 +151,7 @@ def _warn_of_idle_exclusions(graph: Graph, settings: Settings) -> None:
 
 
 def _why_untouchable(node: Node) -> str | None:
-    """Why a node must see the very dtypes that it sees in eager."""
+    """Why a node must get exactly the dtypes that it gets in eager; None if it need not."""
     op = node.target
     if graphs.AUTOCAST in node.meta:
         return "in a torch.autocast region"
@@ -169,7 +173,7 @@ def _why_untouchable(node: Node) -> str | None:
 
 
 def _fixed_views(graph: Graph, tracer: SubgraphTracer, keeps_outputs: bool) -> dict[Node, str]:
-    """The views that a cast would cut off from the memory they have to share."""
+    """The views that must not be cast, with the reasons: a cast copies, which breaks aliasing."""
     ends = {
         node: "as_strided reads the memory behind it"
         for node in graph.nodes
@@ -185,6 +189,7 @@ def _fixed_views(graph: Graph, tracer: SubgraphTracer, keeps_outputs: bool) -> d
 
 
 def _why_not_in(low: torch.dtype, node: Node, decomposer: Decomposer) -> str | None:
+    """Why a node cannot run in the dtype `low`; None if it can."""
     for scalar in pytree.tree_leaves((node.args, node.kwargs)):
         is_value = isinstance(scalar, float) or (type(scalar) is int and _takes_scalars(node))
         if is_value and torch.finfo(low).max < abs(scalar) < float("inf"):
@@ -202,7 +207,7 @@ def _takes_scalars(node: Node) -> bool:
 
 
 def _pytorch_has_kernel(low: torch.dtype, node: Node) -> bool:
-    """Only a real call can tell."""
+    """Whether PyTorch can run the op in `low`. The only way to tell is to call it on real data."""
 
     def stand_in(example: Any) -> Any:
         if not isinstance(example, torch.Tensor):

@@ -17,7 +17,7 @@ class NodeFacts:
     """What a rule may know about one node of the exported graph."""
 
     name: str  # such as "conv2d_1"
-    op: OpOverload  # an in-place op appears as its pure form, `relu` for `relu_`
+    op: OpOverload  # an in-place op appears in functional form, `relu` for `relu_`
     written_op: OpOverload  # the op as the model has it
     modules: tuple[str, ...]  # the path of each submodule around it, outermost first
     source: str  # "file:line"

@@ -28,7 +28,7 @@ _BATCHES = 4
 def shares(
     functional: FunctionalGraph, plan: Plan, data: Data, half_accumulation: bool
 ) -> dict[Node, float]:
-    """Each lowered node's squared relative error at the outputs; infinite if it overflows."""
+    """Each half-precision node's share of the outputs' squared relative error; inf on overflow."""
     found = dict.fromkeys(plan.lowered, 0.0)
     for inputs in itertools.islice(data(), _BATCHES):
         for node, share in _one_batch(functional, plan, inputs, half_accumulation).items():
@@ -37,6 +37,8 @@ def shares(
 
 
 class _Differentiable(Recorder):
+    """Makes each computed float tensor require a gradient, so that autograd can reach it."""
+
     def run_node(self, n: Node) -> Any:
         value = super().run_node(n)
         if (
@@ -44,7 +46,8 @@ class _Differentiable(Recorder):
             and value.is_floating_point()
             and not value.requires_grad
         ):
-            # Weights stay as they are: some ops refuse statistics that need a gradient.
+            # Leave inputs and weights alone: batch norm rejects running statistics that require a
+            # gradient.
             return value if n.op != "call_function" else value.detach().requires_grad_()
         return value
 
@@ -73,19 +76,20 @@ def _one_batch(
             )
             size = torch.where(finite, x.double(), 0).square()
             if half_accumulation and choice.multiply_adds and choice.facts:
+                # Add an estimate of the error from rounding the running sum to float16.
                 error = error + size.mean() * 2.0**-24 * choice.facts.depth / 32
             gradient = gradients.get(id(x))
             if error.isinf().any():
                 found[node] = math.inf
             elif gradient is not None and gradient.isfinite().all() and gradient.any():
                 found[node] += float((gradient.double().square() * error).sum())
-            elif size.any():  # a step function or an index lies between it and the outputs
+            elif size.any():  # no usable gradient, as before a step function or an index
                 found[node] += float(error.sum() / size.sum())
     return found
 
 
 def _gradients(outputs: list[torch.Tensor], tensors: list[torch.Tensor]) -> dict[int, Any]:
-    """Of a random projection of the outputs, each scaled to unit length. By tensor id."""
+    """The gradients, by tensor id, of a random projection of the normalised outputs."""
     generator = torch.Generator().manual_seed(0)
     outputs, tensors = ([x for x in group if x.requires_grad] for group in (outputs, tensors))
     directions = [

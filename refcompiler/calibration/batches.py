@@ -19,7 +19,7 @@ Data = Callable[[], Iterable[Sequence[Any]]]
 
 
 def source(loader: Iterable[Any] | None, program: Program) -> Data | None:
-    """The loader's batches; without one, the caller's example tensors, if they were real."""
+    """Calibration data from the loader, or else from the example tensors; None with neither."""
     signature, examples = program.signature, program.examples
     if loader is not None:
         return lambda: read(loader, signature.specs, signature.ranges)
@@ -31,7 +31,7 @@ def source(loader: Iterable[Any] | None, program: Program) -> Data | None:
 def read(
     loader: Iterable[Any], specs: Sequence[InputSpec], ranges: symbols.Ranges
 ) -> Iterator[list[Any]]:
-    """Flat inputs, one list at a time. A batch of the wrong size is cut up, or repeats its rows."""
+    """Yield each batch as flat inputs. A batch of the wrong size is split, or repeats its rows."""
     tensor_specs = [spec for spec in specs if spec.dtype is not None]
     usual = {symbol: bounds.opt for symbol, bounds in ranges.items()}
     number = 0
@@ -59,7 +59,7 @@ def read(
 
 
 def _pick(batch: Any, specs: Sequence[InputSpec]) -> list[torch.Tensor]:
-    """The batch's tensor for each slot. Extras, such as labels, are passed over."""
+    """The batch's tensor for each input spec, by name or position. Extras (labels) are ignored."""
     is_named = isinstance(batch, Mapping)
     leaves = pytree.tree_flatten_with_path(dict(batch) if is_named else batch)[0]
     tensors = {path: leaf for path, leaf in leaves if isinstance(leaf, torch.Tensor)}
@@ -77,7 +77,7 @@ def _pick(batch: Any, specs: Sequence[InputSpec]) -> list[torch.Tensor]:
 
 
 def _names(path: Sequence[Any], spec: InputSpec) -> bool:
-    """Whether a path has a key that names the slot's argument, or an item of a dict argument."""
+    """Whether a pytree path into a batch has a dict key that matches the input spec's name."""
     for start, step in enumerate(path):
         if isinstance(step, pytree.MappingKey):
             rest = pytree.keystr(tuple(path[start + 1 :]))
@@ -104,7 +104,7 @@ def _convert(tensor: torch.Tensor, spec: InputSpec) -> torch.Tensor:
 def _pieces(
     tensors: list[torch.Tensor], specs: Sequence[InputSpec], ranges: symbols.Ranges
 ) -> Iterable[list[torch.Tensor]]:
-    """Resize the first dimension wherever the graph would not take it as it is."""
+    """Split or repeat a batch along its first dimension, into sizes that the graph accepts."""
     resized = {}
     for index, (tensor, spec) in enumerate(zip(tensors, specs, strict=True)):
         if spec.sizes:

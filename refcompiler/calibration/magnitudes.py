@@ -13,13 +13,13 @@ from refcompiler.ir.functional import FunctionalGraph
 
 
 def peaks(functional: FunctionalGraph, data: Data | None) -> tuple[dict[Node, float], int]:
-    """By node, and the number of batches seen. Without data, only the weights are known."""
+    """Each node's largest finite magnitude, and the batch count. Without data, weights only."""
     running: dict[Node, torch.Tensor] = {}
 
     def update(node: Node, value: Any) -> None:
         for tensor in graphs.tensors_in(value):
             if tensor.is_floating_point() and tensor.numel():
-                # Every float has infinities, so a mask of them needs no protection.
+                # Ignore infinities, as in an attention mask: half precision holds them too.
                 peak = tensor.abs().nan_to_num_(0, 0).amax().double()
                 running[node] = torch.maximum(running.get(node, peak), peak)
 

@@ -1,4 +1,4 @@
-"""Runs a graph in PyTorch and shows every intermediate value."""
+"""Runs a graph in PyTorch and reports every intermediate value."""
 
 import inspect
 from collections.abc import Callable

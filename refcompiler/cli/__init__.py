@@ -14,7 +14,7 @@ from refcompiler.testing.runner.isolation import WorkerError
 
 def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
-    if words[:1] and words[0] in suites.SUITES:  # the rest is pytest's to read
+    if words[:1] and words[0] in suites.SUITES:  # pytest parses the remaining arguments
         return suites.run(words[0], words[1:])
     options = _parser().parse_args(words)
     prefix = f"refcompiler {options.command}:"
@@ -37,7 +37,7 @@ def _parser() -> argparse.ArgumentParser:
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(run: Callable[[Any], int | None]) -> Any:
-        """Named and described by its function. The result adds an argument."""
+        """Add a subcommand with `run`'s name and docstring, and return its `add_argument`."""
         name = run.__name__.strip("_")
         subparser = subparsers.add_parser(name, help=run.__doc__, description=run.__doc__)
         subparser.set_defaults(run=run)

@@ -40,7 +40,7 @@ def draw(module: CompiledModule) -> bytes:
     head = add(page, "marker", id="head", markerWidth=8, markerHeight=8, refX=8, refY=4)
     head.set("orient", "auto")
     add(head, "path", d="M0 0L8 4L0 8z")
-    lanes: list[int] = []  # how far down each lane beside the boxes is taken
+    lanes: list[int] = []  # for each vertical lane of arrows, the y down to which it is occupied
     for index, box in enumerate(boxes):
         box.top = boxes[index - 1].bottom + _GAP if index else _MARGIN
         size = {"width": _WIDTH, "height": box.bottom - box.top}

@@ -23,8 +23,8 @@ _TORCH = SpecifierSet(">=2.11,<2.15", prereleases=True)
 @dataclasses.dataclass(frozen=True)
 class Machine:
     torch: str
-    cuda: str | None  # that torch was built for
-    gpus: list[tuple[str, tuple[int, int]]]  # that torch sees, with their compute capabilities
+    cuda: str | None  # the CUDA version that torch was built for
+    gpus: list[tuple[str, tuple[int, int]]]  # the GPUs that torch sees, with compute capability
     driver: list[str]  # the GPUs that nvidia-smi lists
     tensorrt: str | None  # the library that will be used
     why_missing: str = ""

@@ -75,7 +75,7 @@ def _explain(options: argparse.Namespace) -> None:
 
 
 def _explained(options: argparse.Namespace, settings: dict[str, Any]) -> Any:
-    """By a dry run, unless an option has to try real engines."""
+    """Compile for `explain`: a dry run, unless an option has to measure real engines."""
     searches = settings.get("placement") == "measured" or settings.get("autocast_tolerance")
     with contextlib.redirect_stdout(io.StringIO()):  # a dry run prints part of the same report
         return refcompiler.compile(_exported(options.model), **{"dryrun": not searches, **settings})

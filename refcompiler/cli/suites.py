@@ -19,8 +19,8 @@ def run(suite: str, arguments: Sequence[str]) -> int:
     return pytest.main(
         [
             *("-p", catalog.PLUGIN, "-p", __name__, "--strict-markers", f"--rootdir={root}"),
-            *("-c", os.devnull),  # the folder's own pytest settings are for its own tests
-            f"--confcutdir={root}",  # and so is a conftest.py above the environment
+            *("-c", os.devnull),  # ignore the current folder's pytest settings
+            f"--confcutdir={root}",  # and any conftest.py above the installed suites
             *("-o", f"cache_dir={Path('.pytest_cache').absolute()}"),
             *("-W", "ignore::pytest.PytestAssertRewriteWarning"),
             str(root / suite),
@@ -31,6 +31,6 @@ def run(suite: str, arguments: Sequence[str]) -> int:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
-    """Paths that the user named replace the suite's. Only pytest can tell them from values."""
+    """If the user named test paths, drop the suite's. Only pytest can tell paths from values."""
     if len(getattr(config, "args", ())) > 1:  # --help leaves it unset
         del config.args[0]

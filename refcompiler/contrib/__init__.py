@@ -1,1 +1,1 @@
-"""`torch.compile` backends for runtimes other than TensorRT. They share nothing with the stages."""
+"""`torch.compile` backends for runtimes other than TensorRT. They do not use our pipeline."""

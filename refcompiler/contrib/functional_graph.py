@@ -1,4 +1,4 @@
-"""Reduces a Dynamo graph to what any runtime can take: a pure function of dense tensors."""
+"""Reduces a Dynamo graph to a functional graph on contiguous tensors, for any runtime to take."""
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -22,7 +22,7 @@ def compile_with(
     example_inputs: Sequence[Any],
     decompositions: Mapping[Any, Any] | None = None,
 ) -> Callable[..., Any]:
-    """`build` gets ATen graphs with no mutation, whose inputs and outputs are all tensors.
+    """Compile with `build`, which gets functional ATen graphs that take and return only tensors.
 
     AOTAutograd applies the mutations. Outputs that are views, sizes or constants stay in Python.
     """
@@ -34,7 +34,7 @@ def compile_with(
 
 
 def _around(build: Callable[[GraphModule], Kernel], aten: GraphModule) -> GraphModule:
-    """A module like `aten`, which calls one kernel and then makes the outputs from its results."""
+    """A module equivalent to `aten`: a call to the built kernel, then any views of its results."""
     outer: set[Node] = set()
     computed: dict[Node, None] = {}
     pending = [aten.graph.output_node()]
@@ -66,7 +66,7 @@ def _around(build: Callable[[GraphModule], Kernel], aten: GraphModule) -> GraphM
 
 
 def _computes(node: Node) -> bool:
-    """Whether it gives a tensor that has memory of its own."""
+    """Whether a node computes a new tensor, as opposed to a view, a size or an input."""
     is_tensor = isinstance(node.meta.get("val"), torch.Tensor)
     return node.op == "call_function" and is_tensor and not graphs.is_view(node)
 
@@ -93,7 +93,7 @@ def _inner(aten: GraphModule, outputs: Sequence[Node]) -> tuple[GraphModule, lis
     for node in aten.graph.nodes:
         if node.op not in ("placeholder", "output"):
             copies[node] = graph.node_copy(node, copies.__getitem__)
-        if node.target in ops.NEEDS_TRACED_STRIDES:  # which the inputs' new strides may not allow
+        if node.target in ops.NEEDS_TRACED_STRIDES:  # `view` may fail on the new strides
             copies[node].target = torch.ops.aten.reshape.default
     graph.output(tuple(copies[node] for node in outputs))
     graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))

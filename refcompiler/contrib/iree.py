@@ -113,7 +113,7 @@ def _build(graph: GraphModule, flags: Sequence[str]) -> Kernel:
 def _compile(graph: GraphModule, flags: Sequence[str]) -> bytes:
     importer, source = FxImporter(), io.BytesIO()
     try:
-        with torch_compat.unset_fake_temporarily():  # it reads the constants
+        with torch_compat.unset_fake_temporarily():  # the importer reads the constants' data
             importer.import_graph_module(graph)
     except NotImplementedError as error:
         raise UnsupportedError(f"torch-mlir cannot import it: {first_line(error)}") from error

@@ -1,4 +1,4 @@
-"""Fourth stage: write a segment as a TensorRT network, and build it.
+"""Writes a segment (a subgraph that TensorRT can run) as a TensorRT network, and builds it.
 
 Importing this package registers the converters. It does not load TensorRT.
 """

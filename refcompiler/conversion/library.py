@@ -52,7 +52,7 @@ class Library:
 
     def new_builder(self) -> Any:
         builder = self.checked(self.trt.Builder(self._logger), "create a builder")
-        self._last_builder = builder  # TensorRT unloads its kernel library once none is left
+        self._last_builder = builder  # TensorRT unloads its kernels when no builder is alive
         return builder
 
     @functools.cached_property
@@ -60,7 +60,7 @@ class Library:
         return self.checked(self.trt.Runtime(self._logger), "create a runtime")
 
     def take_errors(self) -> list[str]:
-        """What this thread's calls have logged since it last asked."""
+        """Remove and return the errors that TensorRT has logged on this thread."""
         own = [entry for entry in self._errors.copy() if entry[0] == threading.get_ident()]
         for entry in own:
             with contextlib.suppress(ValueError):
@@ -68,13 +68,14 @@ class Library:
         return list(dict.fromkeys(message for _, message in own))
 
     def checked(self, result: Any, action: str) -> Any:
-        """Return a result, unless it is TensorRT's way to say that the reason is in the log."""
+        """Return `result`, or raise the logged error if it is None or False, TensorRT's failure."""
         if result is None or result is False:
             raise self.failure(action)
         return result
 
     def failure(self, action: str) -> RefCompilerError:
-        # With none of this thread's, one of TensorRT's own threads may have met the fault.
+        """The exception for a failed action, with the reasons that TensorRT logged."""
+        # If this thread logged nothing, the error may be from one of TensorRT's own threads.
         messages = self.take_errors() or [message for _, message in self._errors.copy()][-1:]
         if not torch.cuda.is_available():
             # Without a GPU, every build also logs that it found no driver.
@@ -89,7 +90,7 @@ class Library:
 
 @functools.cache
 def load(gpu: bool) -> Library:
-    """Full TensorRT if it is installed and will run on a GPU; only TensorRT-RTX builds without."""
+    """Load TensorRT, preferring the full library on a GPU. Only TensorRT-RTX builds without one."""
     packages = ("tensorrt", "tensorrt_rtx") if gpu else ("tensorrt_rtx",)
     problems = []
     for package in packages:

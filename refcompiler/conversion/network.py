@@ -15,15 +15,19 @@ from refcompiler.options.settings import Settings
 
 
 class Network:
-    """What a converter writes to. `dtype` and `shape` describe the result it has to produce."""
+    """The network that converters add layers to.
+
+    `dtype`, `shape` and `examples` describe the node being converted, and are set for each node.
+    """
 
     def __init__(self, library: Library, settings: Settings) -> None:
         self.library, self.trt, self.settings = library, library.trt, settings
         typed = getattr(self.trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
-        self.builder = library.new_builder()  # its own, since one is not thread-safe
+        self.builder = library.new_builder()  # one per network: a builder is not thread-safe
         created = self.builder.create_network(0 if typed is None else 1 << int(typed))
         self.definition = library.checked(created, "create a network")
-        # By layer name. TensorRT borrows their memory, and cannot give bfloat16 weights back.
+        # Each layer's weights, by layer name. TensorRT does not copy them, so they must stay alive.
+        # The simulator reads them here, since TensorRT cannot return bfloat16 weights.
         self.layer_weights: dict[str, list[torch.Tensor]] = {}
         self.producers = Producers(self.trt)
         self.memo: dict[Any, Any] = {}  # for work that several nodes share
@@ -61,7 +65,7 @@ class Network:
         self.producers.record(layer)
 
     def needs(self, workaround: str, *values: Value) -> bool:
-        """Whether the library needs a workaround; given values, whether it does for any of them."""
+        """Whether the library needs a workaround and, given values, any of them is at risk."""
         applies_to = WORKAROUNDS[workaround].applies_to
         if workaround not in self.library.workarounds:
             return False
@@ -78,7 +82,7 @@ class Network:
         return result
 
     def constant(self, number: Operand, dtype: torch.dtype = torch.int64) -> Value:
-        """A Python number, or a value, in a dtype."""
+        """A Python number as a constant of `dtype`. A `Value` is cast to `dtype` instead."""
         if isinstance(number, Value):
             return number.to(dtype)
         key = (repr(number), dtype)
@@ -171,12 +175,12 @@ class Network:
         return self.output_of(layer, [length]).to(torch.int64)
 
     def maximum(self, left: Size, right: Size) -> Size:
-        """Of two sizes."""
+        """The larger of two sizes."""
         static = isinstance(left, int) and isinstance(right, int)
         return max(left, right) if static else self.elementwise("MAX", left, right)
 
     def accumulated(self, *operands: Value) -> list[Value]:
-        """The operands of a product, in the dtype that its sum should be kept in."""
+        """Cast a matmul's or convolution's float16 operands to float32 if `use_fp32_acc` is set."""
         widen = self.settings.use_fp32_acc and operands[0].dtype == torch.float16
         if not widen:
             return list(operands)
@@ -184,7 +188,7 @@ class Network:
         return [self.cast(x, torch.float32) for x in operands]
 
     def _broadcast(self, operands: list[Value]) -> list[Value]:
-        """Expand operands of one rank to one shape, if the library cannot be trusted to."""
+        """Broadcast operands of equal rank explicitly, if the library has "implicit-broadcast"."""
 
         def expanded(x: Value) -> Value:
             wider = {d: y for y in operands for d in range(x.rank) if x.dims[d] == 1 != y.dims[d]}

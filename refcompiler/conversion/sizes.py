@@ -13,6 +13,8 @@ from refcompiler.ir import symbols
 
 
 class Sizes:
+    """Maps a symbolic size to a value in the network, adding the layers for it on first use."""
+
     def __init__(self, net: Network) -> None:
         self.net = net
         self._known: dict[sympy.Basic, Operand] = {}

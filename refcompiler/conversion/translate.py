@@ -22,16 +22,21 @@ from refcompiler.support.registry import network_dtype
 
 @dataclasses.dataclass(frozen=True)
 class InputBinding:
+    """How one of a segment's arguments is passed to its engine."""
+
     name: str
     argument: int  # its position among the segment's arguments
     dtype: torch.dtype  # in the network
     profile: list[tuple[int, ...]]  # min, opt and max shape
-    # An integer n travels as a tensor of shape (n, 0), so that it is a shape like any other.
+    # Whether it is an integer n, passed as an empty tensor of shape (n, 0) so that TensorRT treats
+    # it like any other dynamic size.
     is_size: bool
 
 
 @dataclasses.dataclass(frozen=True)
 class OutputBinding:
+    """How one of an engine's outputs becomes the tensor that the segment returns."""
+
     name: str
     dtype: torch.dtype  # in the network
     returned_dtype: torch.dtype
@@ -55,8 +60,8 @@ class Translation:
 def translate(
     graph: Graph, ranges: symbols.Ranges, library: Library, settings: Settings
 ) -> Translation:
-    """The network borrows the graph's constants, which must not change while it lives."""
-    library.take_errors()  # earlier ones are not about this network
+    """Convert a graph. The network shares its constants' memory, so they must not change."""
+    library.take_errors()  # discard errors from earlier networks
     net = Network(library, settings)
     sizes = Sizes(net)
     values, inputs = _add_inputs(net, sizes, graphs.placeholders(graph), ranges)
@@ -85,7 +90,7 @@ def translate(
 
 def _convert(net: Network, sizes: Sizes, node: Node, read: Any) -> Any:
     entry = registry.CONVERTERS.get(node.target)  # type: ignore[call-overload]
-    if entry is None:  # a saved graph may have had a user's
+    if entry is None:  # a loaded graph may need a user's converter that is not registered
         raise TensorRTError("it has no converter")
     expected = graphs.tensors_in(graphs.value(node))[: entry.results]
     net.dtype = torch.float32 if expected[0].dtype == torch.float64 else expected[0].dtype
@@ -104,7 +109,7 @@ def _convert(net: Network, sizes: Sizes, node: Node, read: Any) -> Any:
 
 
 def _conform(result: Value, example: torch.Tensor, sizes: Sizes) -> Value:
-    """Cast a converter's result to eager's dtype, and hold its shape against eager's."""
+    """Cast a converter's result to eager's dtype, and check its shape against eager's."""
     wanted = [symbols.expression(size) for size in example.shape]
     if result.rank != len(wanted) or any(
         got >= 0 and size.is_Integer and got != size
@@ -130,7 +135,8 @@ def _add_inputs(
         dims = [int(size) if size.is_Integer else -1 for size in shape]
         tensor = net.definition.add_input(name, net.library.dtypes[dtype], dims)
         net.library.checked(tensor, f"add the input {nodes[index].name}")
-        # Apart from the value that converters get, whose sizes may be redefined in terms of these.
+        # Sizes are read from a separate `Value`. The one that converters get looks its shape up in
+        # `sizes`, so reading from that one would recurse.
         measured = Value(net, tensor)
         for dim, size in enumerate(shape):
             if not size.is_Integer:
@@ -165,7 +171,7 @@ def _add_output(net: Network, name: str, value: Value, example: torch.Tensor) ->
 
 
 def _memory_order(example: torch.Tensor) -> list[int]:
-    """Dimensions from outermost to innermost. Those whose stride says nothing keep their place."""
+    """Dimensions from outermost to innermost in memory. Those of size 1 or stride 0 stay put."""
     strides = list(map(symbols.hint, example.stride()))
     telling = [
         dim for dim, size in enumerate(example.shape) if strides[dim] and symbols.hint(size) > 1

@@ -36,13 +36,14 @@ class Value:
 
     def __init__(self, net: Network, source: Any) -> None:
         self.net = net
-        self.within: torch.dtype | None = None  # a short integer whose range holds every element
+        # the int8, uint8 or int16 that this int32 stands for
+        self.within: torch.dtype | None = None
         if isinstance(source, torch.Tensor) and source.dtype in SHORT_INTEGERS:
             source = source.int()
         self.constant: torch.Tensor | None = source if isinstance(source, torch.Tensor) else None
         self._tensor = None if self.constant is not None else source
         self._casts: dict[torch.dtype, Value] = {}
-        self.sizes: Callable[[], list[Size]] | None = None  # a better source than a shape layer
+        self.sizes: Callable[[], list[Size]] | None = None  # if set, `shape` needs no shape layer
         try:
             self.dims = tuple(source.shape)  # -1 where TensorRT does not know the size yet
         except (RuntimeError, ValueError):
@@ -61,7 +62,7 @@ class Value:
 
     @property
     def producer(self) -> Producer:
-        """The layer that makes it."""
+        """The layer that computes this value."""
         return CONSTANT if self.constant is not None else self.net.producers.of(self._tensor)
 
     @functools.cached_property
@@ -77,7 +78,7 @@ class Value:
         ]
 
     def to(self, dtype: torch.dtype) -> Value:
-        """Cast as PyTorch does. The result's `dtype` is the one that the network holds it in."""
+        """Cast as PyTorch does. The network holds float64 as float32, short integers as int32."""
         dtype = torch.float32 if dtype == torch.float64 else dtype
         if dtype in (self.dtype, self.within):
             return self
@@ -95,7 +96,7 @@ class Value:
         return self._casts[dtype]
 
     def widened(self) -> Value:
-        """In float32 if this is a shorter float."""
+        """Cast half precision to float32, and leave other dtypes alone."""
         return self.to(torch.float32) if self.dtype.is_floating_point else self
 
     def reshape(self, shape: Sequence[Size]) -> Value:
@@ -123,7 +124,7 @@ class Value:
         return result
 
     def with_rank(self, rank: int) -> Value:
-        """With leading dimensions of size 1."""
+        """Add leading dimensions of size 1, up to `rank`."""
         return self if rank == self.rank else self.reshape([1] * (rank - self.rank) + self.shape)
 
     def slice(self, start: Sequence[Size], shape: Sequence[Size], stride: Sequence[Size]) -> Value:
@@ -148,7 +149,7 @@ class Value:
     def pad(self, start: Sequence[Size], shape: Sequence[Size], fill: Operand) -> Value:
         """Element `i` is `self[start + i]`, or `fill` where that is out of bounds.
 
-        This form works in every library. The slice layer's own has the fault "filling-slice".
+        It uses a gather and a select: the slice layer's fill mode has the fault "filling-slice".
         """
         x = self
         for dim, (first, size, own) in enumerate(zip(start, shape, self.shape, strict=True)):
@@ -168,7 +169,7 @@ class Value:
         )
 
     def take(self, indices: Value, dim: int = 0) -> Value:
-        """Replace a dimension with those of the indices."""
+        """Gather along `dim`, which the dimensions of `indices` replace in the result."""
         if self.constant is not None and indices.constant is not None and indices.rank == 1:
             return Value(
                 self.net, self.constant[(slice(None),) * (dim % self.rank) + (indices.constant,)]
@@ -189,7 +190,7 @@ class Value:
         return self.reshape([*self.shape[:dim], 1, *self.shape[dim:]])
 
     def clip(self, low: Operand, high: Operand) -> Value:
-        """A NaN becomes a bound."""
+        """Clamp to the bounds. Unlike `torch.clamp`, it turns a NaN into one of them."""
         return self.net.elementwise("MIN", high, self.net.elementwise("MAX", low, self))
 
     def expand(self, shape: Sequence[Size]) -> Value:
@@ -208,7 +209,7 @@ class Value:
     __lt__, __gt__, equals = _arithmetic("LESS"), _arithmetic("GREATER"), _arithmetic("EQUAL")
 
     def __mod__(self, divisor: Operand) -> Value:
-        """Of integers, with the divisor's sign."""
+        """The integer remainder, with the divisor's sign as in Python."""
         return self - self // divisor * divisor
 
     def __neg__(self) -> Value:

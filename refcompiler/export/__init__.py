@@ -1,1 +1,1 @@
-"""First stage: capture a model as a flat ATen graph and the signature of its inputs."""
+"""The export frontend: captures a model as a flat ATen graph and the signature of its inputs."""

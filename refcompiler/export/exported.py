@@ -20,6 +20,7 @@ from refcompiler.torch_compat import FakeTensor, pytree
 
 
 def capture(model: Any, examples: tracing.Examples | None, device: torch.device | None) -> Program:
+    """Export the model unless it is already exported, and return it as a `Program` on `device`."""
     try:
         return _capture(model, examples, device)
     except torch.OutOfMemoryError as error:
@@ -113,16 +114,17 @@ def _signature(
                     f"{place} has no upper bound, and TensorRT needs one: using {wanted.max}. "
                     "To choose it, pass an Input with max_shape"
                 )
-        # As in `ep.module()`, a lower bound of 2 is taken for the exporter's own.
+        # Export turns a lower bound of 0 or 1 into 2, so ignore a bound of 2, as `ep.module()`
+        # does.
         bounds[symbol] = ranges.clamp(
             wanted, allowed.lower if allowed.lower > 2 else 0, allowed.upper
         )
-    guards = ranges.allow_ones(ranges.take_guards(graph, fake_mode_of(graph).shape_env), graph)
+    guards = ranges.allow_ones(ranges.extract_guards(graph, fake_mode_of(graph).shape_env), graph)
     return Signature(tuple(specs), ranges.buildable(bounds, guards, hints), tuple(guards))
 
 
 def check_examples(signature: Signature, given: Sequence[Any]) -> None:
-    """Hold the examples' dtypes, ranks and fixed sizes against the graph's."""
+    """Check the examples' dtypes, ranks and fixed sizes against the graph's."""
     for spec, example in zip(signature.specs, given, strict=True):
         if isinstance(example, torch.Tensor | Input):
             shape = example.opt_shape if isinstance(example, Input) else example.shape

@@ -34,7 +34,7 @@ def headroom(size: int) -> int:
 
 
 def requested(specs: Sequence[InputSpec], given: Sequence[Any]) -> dict[sympy.Symbol, Range]:
-    """The range that the caller's `Input`s ask of each symbol. Tied sizes get the overlap."""
+    """The range that the caller's `Input`s give each symbol; the intersection if several do."""
     found: dict[sympy.Symbol, Range] = {}
     for spec, example in zip(specs, given, strict=True):
         if not isinstance(example, Input) or len(example.opt_shape) != len(spec.sizes):
@@ -64,7 +64,7 @@ def clamp(bounds: Range, low: Any, high: Any) -> Range:
     return Range(low, min(max(bounds.opt, low), high), high)
 
 
-def take_guards(graph: Graph, shape_env: ShapeEnv | None) -> list[sympy.Basic]:
+def extract_guards(graph: Graph, shape_env: ShapeEnv | None) -> list[sympy.Basic]:
     """The conditions on input sizes that tracing assumed. Their assert nodes are removed."""
     if shape_env is None:
         return []
@@ -80,7 +80,7 @@ def take_guards(graph: Graph, shape_env: ShapeEnv | None) -> list[sympy.Basic]:
 
 
 def allow_ones(guards: Iterable[sympy.Basic], graph: Graph) -> list[sympy.Basic]:
-    """Relax the guards that only record PyTorch's habit of tracing sizes as 2 or more.
+    """Relax the guards that exist only because PyTorch traces dynamic sizes as at least 2.
 
     Such a graph holds for a size of 1 too, unless it squeezes that dimension.
     """
@@ -117,7 +117,8 @@ def buildable(
         for symbol, goal in target.items():
             step = 1 if point[symbol] > goal else -1
             near = range(goal, point[symbol], step)
-            # Unit steps find a multiple; strides of the whole gap find a distant limit.
+            # Search from the goal back towards the valid start. Steps of 1 satisfy a divisibility
+            # guard; coarse steps over the whole gap find a distant bound.
             for size in (*near[:_SEARCH_STEPS], *near[:: len(near) // _SEARCH_STEPS + 1]):
                 if valid({**point, symbol: size}):
                     point[symbol] = size

@@ -22,7 +22,7 @@ from refcompiler.torch_compat import ValueRanges, pytree
 
 Examples = tuple[tuple[Any, ...], dict[str, Any]]
 
-DRAWN = "refcompiler_drawn"  # marks an example that was drawn for an Input, and so is no data
+DRAWN = "refcompiler_drawn"  # marks a random example made for an Input: not calibration data
 
 
 def gather_examples(inputs: Any, arg_inputs: Any, kwarg_inputs: Any) -> Examples | None:
@@ -61,8 +61,8 @@ def export(module: nn.Module, examples: Examples, device: torch.device | None) -
         with torch.inference_mode(False):
             module = copy.deepcopy(module).to(device)
     ranged = [leaf for leaf in leaves if isinstance(leaf, Input) and isinstance(leaf.shape, dict)]
-    # A size of 1 would be traced as a constant, so it is raised to 2. That may break a relation
-    # between inputs, which the largest shapes keep.
+    # Export would make a dynamic size of 1 a constant, so it is traced as 2. If that breaks a
+    # relation between the inputs' sizes, try again with the max shapes.
     raised = any(_traced_shape(leaf, False) != leaf.opt_shape for leaf in ranged)
     module = _naming_keywords(module, examples) if ranged else module
     failure = None

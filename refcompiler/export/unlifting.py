@@ -22,7 +22,7 @@ class Unlifted(NamedTuple):
 
 
 def from_program(program: ExportedProgram) -> Unlifted:
-    """Without `ep.module()` where it can be, since its time grows as the square of the modules."""
+    """Inline the weights. Avoids `ep.module()` where possible: it is quadratic in module count."""
     specs, call = program.graph_signature, program.module_call_graph[0].signature
     is_plain = all(spec.kind in (*_WEIGHTS, InputKind.USER_INPUT) for spec in specs.input_specs)
     is_plain &= all(spec.kind is OutputKind.USER_OUTPUT for spec in specs.output_specs)

@@ -1,4 +1,4 @@
-"""The old path of the `refcompiler_iree` entry point, which an editable install may still name."""
+"""An alias of the `refcompiler_iree` entry point, for editable installs that name this module."""
 
 from refcompiler.contrib.iree import backend
 

@@ -1,4 +1,4 @@
-"""`FunctionalGraph`: a model's graph once its in-place ops have been rewritten."""
+"""`FunctionalGraph`: a model's graph with its in-place ops replaced by functional ones."""
 
 import dataclasses
 

@@ -1,4 +1,4 @@
-"""The graph form that the stages pass on.
+"""The graph representation that the passes share, and helpers to query and edit it.
 
 It is a plain `torch.fx.Graph` that needs no owning module. Besides PyTorch's own `val`,
 `nn_module_stack` and `stack_trace`, a node's `meta` may hold the keys below.
@@ -21,11 +21,11 @@ from refcompiler.torch_compat import OpOverload, pytree, schema
 ATTRIBUTE = "attribute"  # the tensor or module that a get_attr or call_module node stands for
 GLUE = "glue"  # set on size arithmetic and output copies, which belong to no segment
 PINNED = "pinned"  # why the node must run in PyTorch as it stands
-PLACED = "placed"  # set where a trial placement hands a TensorRT node to PyTorch
+PLACED = "placed"  # set on a supported node that measured placement moves to PyTorch
 OBSTACLE = "obstacle"  # why the node was not decomposed
 SYMBOL = "symbol"  # the symbolic size that the node reads from the inputs
 ORIGIN = "origin"  # the name and op of the exported node that this one came from
-WRITES_INPUT = "writes_input"  # set on the work of an in-place op on an input or a buffer
+WRITES_INPUT = "writes_input"  # set on nodes that come from a write to an input or a buffer
 AUTOCAST = "autocast"  # the dtype of the torch.autocast region around the node; None if disabled
 
 _P_IS_DROPOUT_RATE = ops.DROPOUTS | ops.family(
@@ -78,7 +78,7 @@ def is_size(node: Node) -> bool:
 
 
 def used_results(node: Node) -> set[int] | None:
-    """Which results of an op with several are read; None if it is not taken apart."""
+    """The indices read from a multi-result op; None if it is unused or used as a whole tuple."""
     if node.users and all(is_getitem(user) for user in node.users):
         return {user.args[1] for user in node.users}  # type: ignore[misc]
     return None
@@ -113,7 +113,7 @@ def is_random(node: Node) -> bool:
 
 
 def has_effect(node: Node) -> bool:
-    """Whether a node matters beyond its result, so that it must run, and in its turn."""
+    """Whether a node has a side effect or is random, so that it cannot be dropped or reordered."""
     if node.op != "call_function" or is_getitem(node):
         return False
     if isinstance(node.target, OpOverload):
@@ -140,7 +140,7 @@ def remove_dead_code(graph: Graph) -> None:
 
 
 def inherit(node: Node, origin: Node) -> Node:
-    """Record that a node does part of the work of `origin`."""
+    """Copy `origin`'s source location and tags to a node that does part of its work."""
     node.meta.update({key: origin.meta[key] for key in _PROVENANCE if key in origin.meta})
     return node
 
@@ -197,7 +197,7 @@ def from_module(module: GraphModule) -> Graph:
 
 
 def to_module(graph: Graph) -> GraphModule:
-    """A runnable module that takes over the graph."""
+    """Wrap a graph in a runnable module. The graph is modified, not copied."""
     attributes = {}
     for node in graph.nodes:
         if ATTRIBUTE in node.meta:
@@ -239,7 +239,7 @@ def origin_name(node: Node) -> str:
 
 
 def module_path(node: Node) -> str:
-    """That of the innermost submodule around a node."""
+    """The path of the innermost submodule that a node ran in."""
     return next((path for path, _ in reversed(modules_around(node)) if path), "")
 
 

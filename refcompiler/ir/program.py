@@ -33,14 +33,14 @@ class Program:
     call: CallStructure | None = None  # None: the caller passes the flat inputs
     out_spec: pytree.TreeSpec | None = None
     examples: Sequence[Any] | None = None  # the caller's flat inputs, if they were all real
-    samples: Callable[[], Sequence[Any]] | None = None  # the same, with `Input`s drawn
+    samples: Callable[[], Sequence[Any]] | None = None  # the same, with random data for `Input`s
     # Under `torch.compile`, a graph may be one of several, and its outputs may feed other code.
     is_whole_model: bool = True
     returns_to_caller: bool = True
 
 
 def warn_of_training(graph: Graph) -> None:
-    """From the ops, since an exported module's `training` is always True."""
+    """Warn of training mode. It reads the ops: an exported module's `training` is always True."""
     found = set()
     for node in graph.nodes:
         given = graphs.arguments(node) if isinstance(node.target, OpOverload) else {}
@@ -71,7 +71,7 @@ def fake_mode_of(graph: Graph) -> FakeTensorMode:
 def flatten(traced: Graph, device: torch.device, autocast: torch.dtype | None = None) -> Graph:
     """Copy a graph, with `no_grad` and `autocast` regions inlined.
 
-    Nodes in an autocast region are tagged. `autocast` is a region around it all.
+    Nodes in an autocast region are tagged. `autocast` is the dtype of a region around the graph.
     """
     limits.check(len(traced.nodes), limits.MAX_NODES, "the graph's count of nodes")
     graph = Graph()
@@ -82,7 +82,8 @@ def flatten(traced: Graph, device: torch.device, autocast: torch.dtype | None = 
         dtype = dtype or regions[-1].get(graphs.AUTOCAST) or torch.get_autocast_dtype(kind)
         enabled = enabled and (kind != "cpu" or dtype in (torch.float16, torch.bfloat16))
         own = {graphs.AUTOCAST: dtype if enabled else None}
-        # A region for another device changes no dtype, but still says to leave them alone.
+        # A region for another device changes no dtype, but its nodes are still tagged, so that our
+        # own autocast leaves them alone.
         regions.append(own if kind == device.type else {graphs.AUTOCAST: None, **regions[-1]})
 
     def walk(source: Graph, inputs: list[Any] | None) -> Any:

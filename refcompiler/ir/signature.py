@@ -36,7 +36,7 @@ class InputSpec:
         return cls(name, fixed=example)
 
     def measure(self, given: Any) -> Sequence[int]:
-        """Check all that does not depend on other arguments, and return the given sizes."""
+        """Check one argument on its own (type, dtype, device, rank), and return its sizes."""
         if self.dtype is not None:
             if not isinstance(given, torch.Tensor):
                 raise self.error(f"must be a tensor, not {type(given).__name__}")
@@ -68,6 +68,8 @@ class InputSpec:
 
 @dataclasses.dataclass(frozen=True)
 class Signature:
+    """The flat inputs that a graph accepts: their specs, size ranges and shape guards."""
+
     specs: tuple[InputSpec, ...]
     ranges: symbols.Ranges
     guards: tuple[sympy.Basic, ...]  # conditions on the sizes that tracing relied on

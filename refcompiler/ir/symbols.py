@@ -14,7 +14,7 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class Range(NamedTuple):
-    """The least, the usual and the greatest value of a size."""
+    """The minimum, optimum (the size that TensorRT tunes for) and maximum of a dynamic size."""
 
     min: int
     opt: int
@@ -79,7 +79,7 @@ def linear_form(size: sympy.Basic) -> tuple[sympy.Symbol, int, int] | None:
 
 
 def in_integers(size: sympy.Basic) -> sympy.Basic:
-    """`int(n * 1.5)` as `3 * n // 2`, for a factor so short that the product is exact."""
+    """Rewrite `int(n * 1.5)` as `3 * n // 2`, where the factor is a small, exact fraction."""
 
     def rewrite(scaled: sympy.Basic) -> sympy.Basic:
         factor, rest = scaled.as_coeff_Mul()
@@ -93,7 +93,7 @@ def in_integers(size: sympy.Basic) -> sympy.Basic:
 
 
 def only_excludes_one(guard: sympy.Basic) -> bool:
-    """Whether a guard just records PyTorch's habit of tracing as if no size were 1."""
+    """Whether a guard only says that a size is not 1, which PyTorch assumes when it traces."""
     if not isinstance(guard, sympy.Rel):
         return False
     return (guard.canonical.rel_op, guard.canonical.rhs) in {("!=", 1), (">", 1), (">=", 2)} or (

@@ -53,7 +53,7 @@ class Decomposer:
         return not support.refusal(node, self.settings) or isinstance(self._expansion(node), Graph)
 
     def _expansion(self, node: Node) -> Graph | str | None:
-        """A node's parts, or what keeps them out of TensorRT, or None if it needs or has none."""
+        """A node's decomposed graph; or why it cannot be used; or None if none applies."""
         op = node.target
         if not isinstance(op, OpOverload) or not (
             op in self.table or torch_compat.is_composite(op)
@@ -111,7 +111,7 @@ class Decomposer:
 
     @staticmethod
     def _same_types(node: Node, parts: Graph, used: set[int] | None) -> bool:
-        """Some decompositions, such as those of norms, differ from the kernel in a result dtype."""
+        """Whether the decomposition keeps the op's result dtypes. Some, such as norms', do not."""
         before, after = graphs.value(node), graphs.value(graphs.outputs(parts))
         if used is not None:
             before = [before[index] for index in sorted(used)]

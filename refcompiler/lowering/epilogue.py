@@ -1,7 +1,8 @@
-"""Keeps eager's aliasing. An engine can only return fresh tensors, so an epilogue does the rest.
+"""Preserves eager's mutation and aliasing, although an engine can only return new tensors.
 
-It copies new values into mutated inputs, and takes the outputs that are views of an input or of
-one another. None of that is arithmetic, so it counts as no segment.
+The epilogue is a small graph that runs in PyTorch after the segments. It copies new values into
+mutated inputs, and recreates the outputs that are views of an input or of one another. It does no
+arithmetic, so it is not counted as a segment.
 """
 
 from collections import Counter
@@ -18,7 +19,7 @@ from refcompiler.torch_compat import pytree
 
 
 def split_off(body: Graph, updated: list[int], tracer: SubgraphTracer) -> Graph:
-    """Return the epilogue of a `FunctionalGraph`, and make its graph return what that reads.
+    """Return a functional graph's epilogue, and make `body` return what the epilogue needs.
 
     A call is then `epilogue(*inputs, *state, *body(*inputs, *state))`.
     """
@@ -62,7 +63,7 @@ def split_off(body: Graph, updated: list[int], tracer: SubgraphTracer) -> Graph:
 
 
 def unshare_outputs(body: Graph) -> None:
-    """Copy each output that folding or a decomposition left as a view of something older."""
+    """Clone each output that lowering left aliasing an input, a constant or another output."""
     output = body.output_node()
     taken: set[Node] = set()
     results = []

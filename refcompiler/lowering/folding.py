@@ -7,7 +7,8 @@ from torch.fx.node import map_arg
 from refcompiler.ir import graphs, ops, symbols
 from refcompiler.torch_compat import FakeTensorMode, OpOverload
 
-# A result may outgrow its operands up to this many elements. Past it, computing beats storing.
+# An op is folded only if its result has at most this many more elements than its operands. A larger
+# result is cheaper to compute at run time than to store.
 _MAX_GROWTH = 1 << 20
 
 # Besides pointwise ops, these accept a CPU operand beside GPU ones.
@@ -40,7 +41,7 @@ def fold_constants(graph: Graph) -> None:
 
 
 def move_constants(graph: Graph, fake_mode: FakeTensorMode) -> None:
-    """PyTorch lets a scalar or an index stay on the CPU. An engine needs it on its own device."""
+    """Move CPU scalars and indices of GPU ops to the GPU: an engine cannot mix devices."""
     for node in graph.nodes:
         op, result = node.target, graphs.value(node)
         if not isinstance(op, OpOverload) or not isinstance(result, torch.Tensor):
@@ -68,7 +69,7 @@ def drop_unused_random_ops(graph: Graph) -> None:
 
 
 def _replace_empty_tensors(graph: Graph) -> None:
-    """A tensor with no elements is known from its shape alone."""
+    """Replace each tensor that has a static shape and no elements with a constant."""
     for node in graph.nodes:
         example = graphs.value(node)
         if node.op == "get_attr" or not node.users or not isinstance(example, torch.Tensor):

@@ -1,4 +1,4 @@
-"""Rewrites in-place ops as pure ones, leaving every other node as it is."""
+"""Replaces in-place ops with functional ones, leaving every other node as it is."""
 
 import functools
 from collections.abc import Hashable
@@ -25,7 +25,8 @@ _STATISTICS = {
     aten.instance_norm.default: "use_input_stats",
 }
 
-# The in-place ops that models are full of. Tracing each is slow where sizes are symbolic.
+# Common in-place ops. They are swapped directly for their functional forms, since tracing each one
+# is slow when sizes are symbolic.
 _COMMON = ops.family(
     "add_ sub_ mul_ div_ relu_ silu_ hardswish_ hardsigmoid_ hardtanh_ leaky_relu_"
 )
@@ -68,7 +69,7 @@ def functionalize(source: Graph, tracer: SubgraphTracer, settings: Settings) -> 
 
 
 def _replace_in_place_view(node: Node) -> None:
-    """`x.unsqueeze_(0)` changes no element, and later nodes already read its result."""
+    """Replace an op such as `unsqueeze_` with its view op. Later nodes already read its result."""
     if isinstance(node.target, OpOverload) and torch.Tag.inplace_view in node.target.tags:
         view = _out_of_place(node.target)
         if view is not None and ops.is_view(view):
@@ -103,8 +104,8 @@ def _out_of_place(op: OpOverload) -> OpOverload | None:
     return next((twin for twin in twins if parameters(twin) == parameters(op)), None)
 
 
-def _plain_twin(node: Node) -> OpOverload | None:
-    """The pure op that computes just what an in-place one writes, if that needs no tracing."""
+def _direct_replacement(node: Node) -> OpOverload | None:
+    """The functional op that can directly replace an in-place node; None if it needs tracing."""
     dtypes = {tensor.dtype for tensor in graphs.tensors_in(graphs.value(node.all_input_nodes))}
     if node.target in _COMMON and len(dtypes) == 1:
         return _out_of_place(node.target)
@@ -112,7 +113,10 @@ def _plain_twin(node: Node) -> OpOverload | None:
 
 
 class _Functionalizer:
-    """Each write makes a new version of a root tensor; views of it are then taken afresh."""
+    """Turns each write into a new version of the root tensor, the one that owns the memory.
+
+    Views of that root are then recreated from the new version when they are next read.
+    """
 
     def __init__(self, source: Graph, tracer: SubgraphTracer, settings: Settings) -> None:
         self.source, self.tracer, self.settings = source, tracer, settings
@@ -175,7 +179,7 @@ class _Functionalizer:
         if reason := support.exclusion(node, self.settings):
             node.meta[graphs.PINNED] = reason
         node.meta[graphs.WRITES_INPUT] = any(root.op != "call_function" for root in roots)
-        if chains == [roots] and (twin := _plain_twin(node)):
+        if chains == [roots] and (twin := _direct_replacement(node)):
             self._copy(node)
             versions = [self.copies[node]]
             versions[0].target = twin

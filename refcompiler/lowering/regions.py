@@ -1,4 +1,4 @@
-"""Writes out the casts that `torch.autocast` makes inside the model's own regions."""
+"""Makes explicit the casts that `torch.autocast` regions in the model would perform."""
 
 from typing import Any
 

@@ -16,7 +16,7 @@ from refcompiler.torch_compat import PythonReferenceAnalysis, sympy_interp
 
 
 class _Arithmetic(PythonReferenceAnalysis):
-    """PyTorch's own builds a SymPy object for this, which a graph cannot hold."""
+    """Divides with `operator.truediv`. The base class makes a SymPy object that FX cannot hold."""
 
     int_truediv = staticmethod(operator.truediv)
 
@@ -52,7 +52,7 @@ def hoist(graph: Graph) -> None:
 
 
 def _read_symbols(graph: Graph) -> dict[sympy.Symbol, Node]:
-    """Add a node for each symbol, marked so that a segment which needs it can be given it."""
+    """Add a node that reads each symbol from the inputs, tagged `SYMBOL` for the partitioner."""
     found: dict[sympy.Symbol, Node] = {}
     for source in graphs.placeholders(graph):
         example = graphs.value(source)

@@ -1,4 +1,4 @@
-"""`as_strided` reads memory, where a network has only values."""
+"""Lowers `as_strided`, which depends on memory layout. A TensorRT network has no such notion."""
 
 import functools
 
@@ -15,7 +15,7 @@ _READS = (aten.as_strided.default, aten.as_strided_copy.default)
 
 
 def resolve(graph: Graph, tracer: SubgraphTracer, settings: Settings) -> None:
-    """Make it a gather where the graph lays the memory out; else keep its views in PyTorch."""
+    """Replace `as_strided` with a gather if the layout is known; else pin its views to PyTorch."""
     nodes = [
         node for node in graph.nodes if node.target in (*_READS, aten.as_strided_scatter.default)
     ]
@@ -43,6 +43,7 @@ def resolve(graph: Graph, tracer: SubgraphTracer, settings: Settings) -> None:
 
 
 def _is_laid_out(root: Node, reader: Node) -> bool:
+    """Whether `root` is a dense, static-shaped tensor that the graph computes itself."""
     example = graphs.value(root)
     return (
         root.op == "call_function"

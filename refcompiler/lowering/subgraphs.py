@@ -26,13 +26,15 @@ class NarrowsShapes(Exception):
 
 
 class SubgraphTracer:
+    """Runs and traces ops on a graph's fake tensors, and tells which nodes are views of which."""
+
     def __init__(self, fake_mode: FakeTensorMode) -> None:
         self.fake_mode = fake_mode
         self._aliases: dict[Hashable, int | None] = {}
 
     @contextlib.contextmanager
     def examples(self) -> Iterator[None]:
-        """Compute on example values, without adding conditions to the caller's symbolic sizes."""
+        """Compute on example values. Raises `NarrowsShapes` if that would add a shape guard."""
 
         def refuse(condition: Any, answer: Any) -> None:
             if not symbols.only_excludes_one(condition if answer else ~condition):
@@ -48,7 +50,7 @@ class SubgraphTracer:
 
     @contextlib.contextmanager
     def unguarded(self) -> Iterator[None]:
-        """Compute on example values where no decision about a size will outlive the call."""
+        """Compute on example values, discarding any shape guards that this would add."""
         shape_env = self.fake_mode.shape_env
         quiet = shape_env.suppress_guards() if shape_env else contextlib.nullcontext()
         with self.fake_mode, enable_python_dispatcher(), quiet:
@@ -143,14 +145,14 @@ def call(node: Node, function: Callable[..., Any] | None = None) -> Callable[...
 
 
 def signature(node: Node, inputs: Sequence[Node] | None = None) -> Hashable:
-    """Equal for nodes that trace alike, as the layers of a deep model do."""
+    """A cache key that is equal for nodes with the same op, arguments and tensor metadata."""
     inputs = node.all_input_nodes if inputs is None else inputs
 
-    def sketch(source: Node) -> Any:
+    def metadata(source: Node) -> Any:
         found = graphs.value(source)
         if isinstance(found, torch.Tensor):
             strides = found.stride() if found.layout == torch.strided else found.layout
             found = (found.dtype, found.device, tuple(found.shape), strides)
         return "node", inputs.index(source) if source in inputs else None, found
 
-    return node.target, repr(map_arg((node.args, node.kwargs), sketch))
+    return node.target, repr(map_arg((node.args, node.kwargs), metadata))

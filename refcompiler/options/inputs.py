@@ -67,7 +67,7 @@ class Input:
         values = values.to(self.dtype)
         if self.dtype.is_complex:
             return values
-        # Rounding to a short float can land on or past either end of the interval.
+        # Rounding to half precision can land on or past either end of the interval.
         exact = values.double()
         middle = torch.tensor((low + high) / 2).to(self.dtype)
         return torch.where((exact >= low) & (exact < high), values, middle)

@@ -1,4 +1,4 @@
-"""Bounds far above real use, past which refcompiler refuses at once. docs/limits.md has them."""
+"""Size limits, far above real use, that reject runaway inputs early. See docs/limits.md."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ def check(count: int, limit: int, what: str) -> None:
 
 
 def check_nesting(nest: Any, what: str) -> None:
-    """Level by level, so that it also ends on a list that holds itself."""
+    """Reject containers nested too deeply. It does not recurse, so cycles are safe too."""
     level = [nest]
     for _ in range(MAX_NESTING + 1):
         containers = {id(item): item for item in level if not pytree.tree_is_leaf(item)}

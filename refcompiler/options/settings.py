@@ -88,24 +88,24 @@ class Settings:
         for given, value in options.items():
             name = _RENAMED.get(given, given)
             if name not in cls.__dataclass_fields__:
-                _report_foreign(name, value, known=cls.__dataclass_fields__)
+                _check_other_option(name, value, known=cls.__dataclass_fields__)
             elif value is not None:
                 values[name] = cls.parse(name, value)
         if values.get("placement") == "measured" and values.get("require_full_compilation"):
             raise OptionError(
                 "placement='measured' tries ops in PyTorch, which require_full_compilation forbids"
             )
-        idle = [name for name in ("engine_cache_dir", "engine_cache_size") if name in values]
+        unused = [name for name in ("engine_cache_dir", "engine_cache_size") if name in values]
         is_cached = values.get("cache_built_engines") or values.get("reuse_cached_engines")
-        if not is_cached and any(values[name] != getattr(cls, name) for name in idle):
+        if not is_cached and any(values[name] != getattr(cls, name) for name in unused):
             warn(
                 "neither cache_built_engines nor reuse_cached_engines is set, so these have no "
-                f"effect: {', '.join(idle)}"
+                f"effect: {', '.join(unused)}"
             )
         return cls(**_with_autocast_implied(values, calibration_loader(options) is not None))
 
 
-# Those that shape an engine, given its graph.
+# The options that affect the engine built from a given graph.
 BUILD_OPTIONS = (
     *("truncate_double", "disable_tf32", "use_fp32_acc", "optimization_level", "max_aux_streams"),
     *("workspace_size", "version_compatible", "hardware_compatible"),
@@ -114,7 +114,7 @@ LOADER = "autocast_calibration_dataloader"
 
 
 def calibration_loader(options: Mapping[str, Any]) -> Iterable[Any] | None:
-    """The one option that is not a setting, since settings hold no tensors."""
+    """The validated calibration loader. It is kept out of `Settings`, which holds no tensors."""
     loader = options.get(LOADER)
     is_iterable = isinstance(loader, Iterable) or hasattr(loader, "__getitem__")
     if loader is not None and (not is_iterable or isinstance(loader, torch.Tensor | Mapping | str)):
@@ -126,23 +126,24 @@ def calibration_loader(options: Mapping[str, Any]) -> Iterable[Any] | None:
 
 
 def _with_autocast_implied(values: dict[str, Any], has_loader: bool) -> dict[str, Any]:
+    """Turn autocast on if other options imply it. If it is off, warn and drop its options."""
     precisions = set(values.get("enabled_precisions", ()))
     if others := precisions - parsers.HALF_FLOATS - {torch.float32}:
         warn(
             f"enabled_precisions: {sorted(map(str, others))} are not supported, and have no effect"
         )
-    short = precisions & parsers.HALF_FLOATS
-    if short == {torch.bfloat16}:
+    halves = precisions & parsers.HALF_FLOATS
+    if halves == {torch.bfloat16}:
         values.setdefault("autocast_low_precision_type", torch.bfloat16)
-    if not values.setdefault("enable_autocast", bool(short) or "autocast_tolerance" in values):
-        idle = [
+    if not values.setdefault("enable_autocast", bool(halves) or "autocast_tolerance" in values):
+        unused = [
             name
             for name in values
             if name.startswith("autocast_") and values[name] != getattr(Settings, name)
         ]
-        if idle := idle + [LOADER] * has_loader + ["enabled_precisions"] * bool(short):
-            warn(f"enable_autocast is off, so these have no effect: {', '.join(idle)}")
-        return {name: value for name, value in values.items() if name not in idle}
+        if unused := unused + [LOADER] * has_loader + ["enabled_precisions"] * bool(halves):
+            warn(f"enable_autocast is off, so these have no effect: {', '.join(unused)}")
+        return {name: value for name, value in values.items() if name not in unused}
     return values
 
 
@@ -167,7 +168,8 @@ _TORCH_TENSORRT_ONLY = frozenset(
 )
 
 
-def _report_foreign(name: str, value: Any, known: Iterable[str]) -> None:
+def _check_other_option(name: str, value: Any, known: Iterable[str]) -> None:
+    """Accept, warn of or reject an option that is not a field of `Settings`."""
     if name == LOADER:
         return
     if name in _ALWAYS:

@@ -27,7 +27,7 @@ def build_segments(
     runtime_cache: RuntimeCache,
     stored: Mapping[str, Built],
 ) -> SupportSummary:
-    """Build in place. The summary that is returned has any failed segment as a fallback."""
+    """Build the segments in place. The returned summary lists any that failed as fallbacks."""
     calls = body.graph.find_nodes(op="call_module", sort=True)
     calls = [call for call in calls if call.target in summary.segments]
     if not calls:
@@ -71,7 +71,7 @@ def prepare_for_pytorch(module: GraphModule) -> None:
             # A caller's strides, or an engine's, need not be those that were traced.
             if node.target in ops.NEEDS_TRACED_STRIDES:
                 node.target = aten.reshape.default
-            # Engines hold copies of the weights, so these ops must not follow the model's either.
+            # Copy the weights, as engines do, so that later writes to the model affect neither.
             if (constant := graphs.constant_of(node)) is not None:
                 device = getattr(graphs.value(node), "device", constant.device)
                 node.meta[graphs.ATTRIBUTE] = constant.to(device, copy=True)

@@ -1,4 +1,4 @@
-"""Builds and loads segments on other threads: several at once, with Ctrl-C still heard."""
+"""Builds and loads engines on worker threads, so that builds overlap and Ctrl-C still works."""
 
 import ctypes
 import functools
@@ -29,15 +29,17 @@ _MAX_BUILDS_AT_ONCE = 4
 
 @functools.cache
 def _threads() -> ThreadPoolExecutor:
-    """One for the process, since each new thread may take another of malloc's arenas."""
+    """One executor for the process, since each new thread may get its own malloc arena."""
     return ThreadPoolExecutor(min(_MAX_BUILDS_AT_ONCE, os.cpu_count() or 1), "refcompiler")
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_threads.cache_clear)  # its threads stay behind
+    os.register_at_fork(after_in_child=_threads.cache_clear)  # threads do not survive a fork
 
 
 class BuildPool:
+    """Builds one module's segments. Leaving its `with` block cancels the unfinished builds."""
+
     def __init__(
         self, ranges: symbols.Ranges, settings: Settings, runtime_cache: RuntimeCache
     ) -> None:
@@ -60,11 +62,11 @@ class BuildPool:
         if kind is not KeyboardInterrupt:
             wait(running)
         if self._on_gpu and sys.platform == "linux":
-            # glibc would keep what the builders have freed, in each thread's own arena.
+            # Return the builders' freed memory to the OS. glibc would keep it in thread arenas.
             getattr(ctypes.CDLL(None), "malloc_trim", bool)(0)
 
     def submit(self, graph: Graph, stored: Built | None) -> Callable[[], Segment]:
-        """Start on a segment. The result waits for it, and raises if it failed."""
+        """Start to build or load a segment. Returns a function that waits for it, or raises."""
         source = self._on_host(graph)
         if stored is None or not self._on_gpu:
             return self._build(source, stored)
@@ -113,7 +115,7 @@ class BuildPool:
         return Engine(self._library, *built, self._device, self._runtime_cache)
 
     def _on_host(self, graph: Graph) -> Graph:
-        """With the one copy of the weights, which later writes to the model do not reach."""
+        """A copy of the graph with its weights copied to the CPU, safe from writes to the model."""
         source = graphs.duplicate(graph)
         for node in source.find_nodes(op="get_attr"):
             weight = node.meta[graphs.ATTRIBUTE]
@@ -126,7 +128,7 @@ class BuildPool:
 
 def _result(work: Future[Any]) -> Any:
     while not work.done():
-        wait([work], timeout=0.1)  # an endless wait may sleep through Ctrl-C
+        wait([work], timeout=0.1)  # a wait with no timeout may not notice Ctrl-C
     return work.result()
 
 

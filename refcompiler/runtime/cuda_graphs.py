@@ -37,13 +37,13 @@ class _Capture:
         for index, buffer in self._inputs:
             buffer.copy_(args[index])
         with _capturing, streams.on_side_stream(device):
-            function(*static)  # libraries set themselves up on a stream's first use
+            function(*static)  # warm up: CUDA libraries initialise on a stream's first use
             self._outputs = self._record(function, static)
 
     def _record(
         self, function: Callable[..., Sequence[Any]], static: Sequence[Any]
     ) -> Sequence[Any]:
-        # A collection could free an engine, which is not allowed during a capture.
+        # Garbage collection could free an engine, which CUDA does not allow during a capture.
         collecting = gc.isenabled()
         gc.disable()
         token = capture_resources.set(self._resources)
@@ -73,7 +73,7 @@ class _Capture:
 
 
 def _leave_capture_mode() -> None:
-    """After a failed capture PyTorch refuses to draw random numbers, until one succeeds."""
+    """Capture a trivial graph: after a failed capture, PyTorch's RNG raises until one succeeds."""
     with contextlib.suppress(RuntimeError):
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin(capture_error_mode="thread_local")
@@ -91,7 +91,10 @@ def shape_key(args: Sequence[Any]) -> tuple[Any, ...]:
 
 
 class CudaGraphCache:
-    """Calls a pure function plainly the first time it sees a shape, and captures it the second."""
+    """Runs a function that has no side effects through one CUDA graph per input shape.
+
+    The first call with a shape runs directly, the second captures it, and later calls replay it.
+    """
 
     def __init__(self, function: Callable[..., Sequence[Any]], device: torch.device) -> None:
         self._function, self._device = function, device
@@ -137,14 +140,15 @@ class CudaGraphCache:
             with torch.inference_mode(False), torch.no_grad(), torch.cuda.device(self._device):
                 self.captures[key] = _Capture(self._function, args, self._device)
         except torch.OutOfMemoryError:
-            del self._seen[key]  # a plain call needs less, and a later one may find room
+            del self._seen[key]  # run directly, which needs less memory, and try again later
         except Exception as error:
             self.failed = True
             warn(f"CUDA graph capture failed, so this module runs without it: {first_line(error)}")
         return self.captures.get(key)
 
     def __del__(self) -> None:
-        # The buffers return to the allocator, which knows only the stream that made them.
+        # Wait for running replays before the buffers are freed. PyTorch's allocator tracks only the
+        # stream that allocated them, and could reuse them too early.
         if self.captures:
             with contextlib.suppress(Exception):
                 self._stream_lock.wait_until_idle()

@@ -15,7 +15,7 @@ from refcompiler.runtime import streams
 from refcompiler.runtime.runtime_cache import RuntimeCache
 from refcompiler.torch_compat import empty_strided_cuda, make_contiguous_strides_for
 
-# What the CUDA graph being captured must keep alive; unset in a capture that is not ours.
+# The objects that the CUDA graph being captured must keep alive. Unset if the user is capturing.
 capture_resources: contextvars.ContextVar[list[Any]] = contextvars.ContextVar("capture_resources")
 
 _ALIGNMENT = 256
@@ -25,11 +25,11 @@ Shapes = tuple[torch.Size, ...]
 
 
 class _Context:
-    """An execution context, and what follows from the input shapes last set on it."""
+    """An execution context, with the output shapes and scratch size for its current inputs."""
 
     def __init__(self, handle: Any, runtime_cache: RuntimeCache) -> None:
         self.handle = handle
-        self._runtime_cache = runtime_cache  # they must outlive the handle
+        self._runtime_cache = runtime_cache  # kept alive, since it must outlive the handle
         self.shapes: Shapes | None = None
         self.outputs: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]] = []
         self.scratch_size = 0
@@ -37,6 +37,8 @@ class _Context:
 
 
 class Engine:
+    """A loaded TensorRT engine, called with contiguous tensors. Safe across threads and streams."""
+
     executor = "tensorrt"
 
     def __init__(
@@ -66,7 +68,8 @@ class Engine:
                 runtime_cache.attach(self._config, library)
             self.runtime_cache = runtime_cache
             self._spare: _Context | None = self._new_context()
-        # A CUDA graph relies on its context's shapes, so a captured context keeps them for good.
+        # A CUDA graph relies on its context's shapes, so a dynamic engine's context is reserved for
+        # those shapes once it is captured. `_spare` serves all other shapes.
         self._captured: weakref.WeakValueDictionary[Shapes, _Context] = (
             weakref.WeakValueDictionary()
         )
@@ -75,7 +78,7 @@ class Engine:
 
     @property
     def is_small(self) -> bool:
-        """Whether enqueueing it costs the host less than a CUDA graph's copies would."""
+        """Whether launching it directly takes less host time than a CUDA graph's copies would."""
         return not self._is_dynamic and self._engine.num_layers <= _FEW_KERNELS
 
     def serialize(self) -> Any:

@@ -49,7 +49,7 @@ class CompiledModule(nn.Module):
         segments = [child for child in self.children() if isinstance(child, Segment)]
         self.executor = segments[0].engine.executor if segments else "pytorch"
         # With no PyTorch ops a call has no side effects and cannot fail on its data. It may then
-        # start before `torch.compile` has checked the weights, and be thrown away if they changed.
+        # start before the weight guard has run, and be thrown away if the weights changed.
         is_replayed = isinstance(self.runner, runners.CudaGraphRunner)
         self.can_start_early = is_replayed and not summary.fallbacks
 
@@ -113,7 +113,7 @@ class CompiledModule(nn.Module):
             raise out_of_memory("running the module", error) from None
 
     def module(self) -> "CompiledModule":
-        """Itself, for Torch-TensorRT's `load(path).module()`."""
+        """Return self, so that Torch-TensorRT's idiom `load(path).module()` works."""
         return self
 
     def become(self, other: "CompiledModule") -> None:
@@ -136,7 +136,7 @@ class CompiledModule(nn.Module):
             buffer.copy_(value)
 
     def overlap(self, inputs: Sequence[Any], weights: Sequence[Any] = ()) -> tuple[int, int] | None:
-        """A mutated input and another tensor in the same memory, which tracing took to be apart."""
+        """The positions of a mutated input and a tensor sharing its memory, if there are any."""
         tensors = [*inputs, *weights]
         for written, other in itertools.product(self.convention.mutated, range(len(tensors))):
             if written != other and _overlap(tensors[written], tensors[other]):
@@ -144,7 +144,7 @@ class CompiledModule(nn.Module):
         return None
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        """`to`, `cuda`, `half` and the like. Engines cannot follow them, so they must be idle."""
+        """Reject a `to`, `cuda` or `half` that changes a dtype or the device: engines are fixed."""
         dtypes = [spec.dtype for spec in self.convention.signature.specs if spec.dtype is not None]
         for probe in (torch.empty(0, dtype=dtype, device=self.device) for dtype in dtypes):
             if ((moved := fn(probe)).dtype, moved.device) != (probe.dtype, probe.device):

@@ -25,7 +25,7 @@ class Runner(Protocol):
 
 
 def choose(body: GraphModule, convention: CallingConvention, settings: Settings) -> Runner:
-    """The runner that leaves the host the least to do in a call."""
+    """Pick the runner with the least host overhead per call."""
     segments = [child for child in body.children() if isinstance(child, Segment)]
     if settings.use_cuda_graphs and segments and segments[0].engine.executor == "tensorrt":
         if _is_one_small_engine(body, convention):

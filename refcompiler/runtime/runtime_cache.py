@@ -1,4 +1,4 @@
-"""Keeps the kernels that TensorRT-RTX compiles as it loads an engine, so later ones need not."""
+"""Caches the kernels that TensorRT-RTX compiles when it loads an engine, for later engines."""
 
 import functools
 from typing import Any
@@ -14,12 +14,12 @@ class RuntimeCache:
         self._cache: Any = None
 
     def attach(self, config: Any, library: Library) -> None:
-        """Call it under `library.loading`."""
+        """Make an engine's runtime config use this cache. The caller holds `library.loading`."""
         if self._cache is None:
             self._cache = library.checked(config.create_runtime_cache(), "create a kernel cache")
             self._lock = library.loading
             if self._stored is not None:
-                # It ignores another GPU's kernels, and crashes on any buffer that is not `bytes`.
+                # TensorRT ignores another GPU's kernels, and crashes on any buffer but `bytes`.
                 self._cache.deserialize(bytes(self._stored))
                 self._stored = None
         library.checked(config.set_runtime_cache(self._cache), "use a kernel cache")
@@ -32,9 +32,10 @@ class RuntimeCache:
 
 
 def runtime_cache_for(device: torch.device, is_dynamic: bool) -> RuntimeCache:
-    """Engines of fixed shape share theirs, since TensorRT-RTX leaks memory with each compilation.
+    """One shared cache per device for static shapes, and a new cache for dynamic ones.
 
-    Dynamic ones compile during calls too, where no lock of ours keeps two modules apart.
+    Sharing matters because TensorRT-RTX leaks memory each time it compiles a kernel. But dynamic
+    engines also compile during calls, when no lock stops two modules from using the cache at once.
     """
     return RuntimeCache() if is_dynamic else _shared(device)
 

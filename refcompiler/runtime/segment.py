@@ -38,7 +38,7 @@ class Segment(nn.Module):
         return Built(self.bindings, self.engine.serialize())
 
     def use_cuda_graphs(self) -> None:
-        """For a model that cannot be captured whole."""
+        """Give this segment its own CUDA graphs, for a model that cannot be captured whole."""
         if not self.is_small:
             self._cuda_graphs = CudaGraphCache(lambda *args: self.run(args), self._device)
 

@@ -25,9 +25,9 @@ class StreamLock:
         self._handle: int | None = None
 
     def begin(self) -> int:
-        """Make the current stream wait its turn, and return its handle."""
+        """Make the current stream wait for the previous user's GPU work, and return its handle."""
         handle = handle_of_current(self._index)
-        if handle != self._handle:  # a `Stream` object takes as long to make as a launch
+        if handle != self._handle:  # cached: making a `Stream` costs as much as a kernel launch
             self._stream, self._handle = torch.cuda.current_stream(self._index), handle
             self._stream.wait_event(self._finished)
         return handle
@@ -40,7 +40,7 @@ class StreamLock:
 
 
 def handle_of_current(index: int) -> int:
-    """Never 0, on which TensorRT may synchronise."""
+    """The current stream's raw handle. Never 0, since TensorRT may synchronise on stream 0."""
     return torch_compat.current_raw_stream(index) or _LEGACY_STREAM
 
 
@@ -53,7 +53,7 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 @contextlib.contextmanager
 def on_side_stream(device: torch.device) -> Iterator[None]:
-    """Switch to a stream whose work is ordered after, and then before, that of the current one."""
+    """Run the block on a side stream, after the current stream's work and before its later work."""
     current, side = torch.cuda.current_stream(device), _side_stream(device)
     side.wait_stream(current)
     try:

@@ -1,4 +1,4 @@
-"""The engine cache: one file for each partitioned graph, named by all that shapes its engines."""
+"""The engine cache: one file per partitioned graph, named by a hash of all that affects it."""
 
 import contextlib
 import functools
@@ -29,7 +29,7 @@ _KIND = "refcompiler cache entry"
 
 
 class Entry:
-    """The cache never fails a compilation: at worst it warns, and the engines are built."""
+    """One graph's file in the cache. A failure only warns, and the engines are then built."""
 
     def __init__(
         self, body: GraphModule, summary: SupportSummary, ranges: symbols.Ranges, settings: Settings
@@ -105,7 +105,7 @@ def _own_source() -> str:
 
 
 def _private_folder(root: Path | None) -> Path:
-    """A folder of the cache's own, so that eviction never meets the user's other files."""
+    """Create a subfolder that only this user can access, so eviction touches no other files."""
     root = root or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     user = os.getuid() if hasattr(os, "getuid") else None
     folder = root / f"refcompiler-engines-{user or 0}"
@@ -118,7 +118,7 @@ def _private_folder(root: Path | None) -> Path:
 
 
 def _evict(folder: Path, limit: int) -> None:
-    """The least recently used go first, and with them what a killed writer left."""
+    """Delete least recently used files, leftover partial ones too, until the rest fit `limit`."""
     files = []
     for path in folder.iterdir():
         with contextlib.suppress(FileNotFoundError):  # other processes evict too

@@ -16,6 +16,8 @@ VERSION = 1
 
 
 class Blobs:
+    """The byte buffers of one file, each named by its SHA-256."""
+
     def __init__(self) -> None:
         self.by_name: dict[str, numpy.ndarray[Any, Any]] = {}
 
@@ -46,7 +48,7 @@ def write(path: Path, kind: str, manifest: Any, blobs: Blobs, mode: int = 0o666)
 
 
 def is_archive(path: Path) -> bool:
-    """By its content, since scripts written for Torch-TensorRT save modules under any name."""
+    """Whether a file is a zip archive, such as a .pt2. Its suffix is no guide, so this reads it."""
     with path.open("rb") as file:
         return file.read(4) == b"PK\x03\x04"
 
@@ -55,7 +57,7 @@ def read(path: Path, kind: str) -> tuple[Any, Blobs]:
     """Every checksum is verified before anything is returned."""
     blobs = Blobs()
     try:
-        if is_archive(path):  # first, for the system's own words on a missing file
+        if is_archive(path):  # first, so that a missing file gives the OS's error message
             raise ValueError("it is a zip archive, as torch.save and torch.export.save write")
         with safetensors.safe_open(path, "numpy") as stored:
             text = _manifest(stored.metadata() or {}, kind)

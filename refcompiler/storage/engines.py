@@ -1,4 +1,4 @@
-"""A module's built engines and their kernels, as the cache and a saved file both hold them."""
+"""Serialises a module's engines and runtime cache, for both the engine cache and saved files."""
 
 from typing import Any
 

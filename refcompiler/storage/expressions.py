@@ -19,7 +19,7 @@ _TORCH = """
 """
 _FUNCTIONS = {name: getattr(sympy, name) for name in _SYMPY.split()}
 _FUNCTIONS |= {name: getattr(sympy_functions, name) for name in _TORCH.split()}
-# Of the largest integer that evaluating could make. Powers of powers would never end.
+# The most bits that evaluating a size may need. Without a limit, nested powers could hang a load.
 _MAX_BITS = 1 << 14
 
 
@@ -31,7 +31,7 @@ def symbol(name: str) -> sympy.Symbol:
 
 def encode(size: sympy.Basic) -> Any:
     tree = _encode(size)
-    _bits(tree, 0)  # what is written must load
+    _bits(tree, 0)  # refuse to write what `decode` would reject
     return tree
 
 
@@ -61,6 +61,7 @@ def _decode(tree: Any) -> sympy.Basic:
 
 
 def _bits(tree: Any, depth: int) -> float:
+    """Validate a tree, and return an upper bound on the bits that its value needs."""
     limits.check(depth, limits.MAX_NESTING, "a size's depth of nesting")
     if not isinstance(tree, list):
         if not isinstance(tree, str) and not (isinstance(tree, int | float) and abs(tree) < 2**64):

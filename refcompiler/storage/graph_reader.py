@@ -1,4 +1,4 @@
-"""Reads a stored graph. FX turns a graph into Python source, so no name in it is the file's own."""
+"""Reads a stored graph. FX runs a graph as Python source, so names are generated or validated."""
 
 import functools
 import keyword
@@ -59,7 +59,7 @@ class GraphReader:
         return graph
 
     def tensor(self, record: dict[str, Any]) -> torch.Tensor:
-        """On the host, in memory of its own."""
+        """Read a stored tensor into newly allocated CPU memory."""
         dtype, shape = values.decode({"dtype": record["dtype"]}), _shape(record["shape"])
         content = self._blobs.by_name[record["blob"]]
         if math.prod(shape) * dtype.itemsize != content.nbytes:

@@ -26,7 +26,7 @@ class GraphWriter:
         return self.graph(graphs.from_module(module))
 
     def graph(self, graph: Graph, with_examples: bool = False) -> list[Any]:
-        """Conversion reads the example values; PyTorch does not need them."""
+        """Encode a graph. Only a graph that will be converted to TensorRT needs `with_examples`."""
         positions = {node: index for index, node in enumerate(graph.nodes)}
         other = functools.partial(self._argument, positions)
         nodes = []
@@ -71,7 +71,7 @@ class GraphWriter:
             return {"kind": {"placeholder": "input", "output": "output"}[node.op]}
         if not isinstance(held, torch.Tensor):
             return {"kind": "function", "graph": self.module(held)}
-        # An engine's weights wait on the host, and their examples say where they belong.
+        # A segment keeps its weights on the CPU, so take the device from the example value.
         device = getattr(graphs.value(node), "device", held.device)
         return {"kind": "weight", **self.tensor(held, device)}
 

@@ -1,4 +1,4 @@
-"""A compiled module as a manifest, and back."""
+"""Converts a compiled module to and from the JSON manifest of a saved file."""
 
 import dataclasses
 from collections.abc import Collection
@@ -22,7 +22,8 @@ from refcompiler.storage.graph_reader import GraphReader
 from refcompiler.storage.graph_writer import GraphWriter
 from refcompiler.storage.values import typed
 
-# What a rebuild, a call or `refit` reads. The precisions hold the outcome of autocast's rules.
+# The options that are saved: those that a rebuild, a call or `refit` reads. Autocast's rules are
+# not saved, since the precision report records their outcome.
 _OPTIONS = (
     *BUILD_OPTIONS,
     *("enable_autocast", "enabled_precisions", "autocast_low_precision_type"),
@@ -34,7 +35,7 @@ _OPTIONS = (
 
 @dataclasses.dataclass(frozen=True)
 class Parts:
-    """A module whose accelerated segments are still graphs."""
+    """A decoded module, whose TensorRT segments are still FX graphs and have no engines yet."""
 
     convention: CallingConvention
     body: GraphModule
@@ -134,7 +135,7 @@ def _settings(options: dict[str, Any]) -> Settings:
     for name in options["torch_executed_ops"]:
         try:
             ops += Settings.parse("torch_executed_ops", typed(name, str))
-        except OptionError:  # one that is not registered here is in no graph here either
+        except OptionError:  # an op that is not registered cannot be in a graph, so skip it
             continue
     parsed = {name: Settings.parse(name, x) for name, x in given.items() if x is not None}
     return Settings(**parsed, torch_executed_ops=frozenset(ops))

@@ -52,7 +52,7 @@ def decode(tree: Any, depth: int = 0) -> pytree.TreeSpec:
 
 
 def _fields(context: Any, count: int) -> list[str]:
-    """A model output's context lists its fields, and a dataclass's starts with such a list."""
+    """Field names from a pytree context: a list (`ModelOutput`), or its first item (dataclass)."""
     for names in (context, *(context[:1] if isinstance(context, list | tuple) else ())):
         is_list = isinstance(names, list | tuple) and len(names) == count
         if is_list and all(isinstance(name, str) for name in names):

@@ -1,4 +1,4 @@
-"""The functions that a stored graph may call. A name in a file reaches nothing else."""
+"""The allowlist of functions that a stored graph may call. A file can name nothing else."""
 
 import math
 import operator
@@ -35,7 +35,7 @@ _TOUCH_FILES = ("from_file", "save")
 
 def name_of(function: Any) -> str:
     if isinstance(function, OpOverload):
-        find(str(function), [function.namespace])  # what is written must load
+        find(str(function), [function.namespace])  # refuse to write what would not load
         return str(function)
     if function not in _NAMES:
         raise ValueError(f"the format cannot hold a call to {function!r}")
@@ -43,7 +43,7 @@ def name_of(function: Any) -> str:
 
 
 def find(name: str, trusted: Collection[str]) -> Any:
-    """`trusted` has the namespaces of custom ops, or their names, that the caller vouches for."""
+    """Resolve a stored name. `trusted` lists the custom ops, or their namespaces, to allow."""
     if name in _FUNCTIONS:
         return _FUNCTIONS[name]
     if not re.fullmatch(r"\w+\.\w+\.\w+", name, re.ASCII):

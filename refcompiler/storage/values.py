@@ -16,7 +16,7 @@ def _refuse(value: Any) -> Any:
 
 
 def encode(value: Any, other: Callable[[Any], Any] = _refuse) -> Any:
-    """What JSON lacks is an object with one key. `other` gets any value that is not plain."""
+    """Encode as JSON. A type that JSON lacks becomes `{tag: content}`; `other` gets the rest."""
 
     def each(parts: Any) -> list[Any]:
         return [encode(part, other) for part in parts]
@@ -57,7 +57,7 @@ def decode(tree: Any, other: Callable[[Any], Any] = _refuse, depth: int = 0) -> 
 
 
 def typed(value: Any, kind: Any) -> Any:
-    """A value from a file, once it is known to be of the right type."""
+    """Return a value read from a file, or raise `ValueError` if it has the wrong type."""
     if not isinstance(value, kind):
         raise ValueError(f"{value!r:.80} is not of the type {getattr(kind, '__name__', kind)}")
     return value

@@ -95,7 +95,7 @@ def _check(node: Node, converter: registry.Converter, settings: Settings) -> str
     operands, results = graphs.tensors_in(arguments), graphs.tensors_in(result)
     if not results:
         return "returns no tensor"
-    # An empty part of a split is a constant by now, and nothing reads it.
+    # Ignore the empty results of a split: constant folding has replaced their uses.
     results = [tensor for tensor in results if not symbols.is_empty(tensor)] or results
     if reason := _check_sizes([arguments, result], converter):
         return reason
@@ -120,7 +120,7 @@ def _check_tensor(
     if tensor.layout != torch.strided:
         return f"TensorRT has no {tensor.layout} tensors"
     if tensor.dtype == torch.float64 and not settings.truncate_double:
-        # Beside a dimensioned float, PyTorch itself narrows a 0-dim float64.
+        # PyTorch itself narrows a 0-dim float64 when it is combined with a float tensor.
         narrowed = any(other.dim() and other.dtype in registry.FLOATS for other in operands)
         if tensor.dim() or not narrowed:
             return "TensorRT has no float64; truncate_double computes it in float32"

@@ -1,4 +1,4 @@
-"""Which ops have a converter, and what each converter accepts. Free of TensorRT."""
+"""Which ops have a converter, and what each converter accepts. It does not import TensorRT."""
 
 import dataclasses
 from collections.abc import Callable, Collection
@@ -10,7 +10,7 @@ from refcompiler.torch_compat import OpOverload
 
 FLOATS = frozenset({torch.float32, torch.float16, torch.bfloat16})
 INTEGERS = frozenset({torch.int32, torch.int64})
-# TensorRT does no arithmetic in these, so they count as int32, which holds them in the network.
+# TensorRT has no arithmetic in these dtypes, so the network holds them as int32.
 SHORT_INTEGERS = frozenset({torch.uint8, torch.int8, torch.int16})
 NUMBERS = FLOATS | INTEGERS
 ANY = NUMBERS | {torch.bool}
@@ -50,7 +50,7 @@ def converter(
     """Register `convert(net, *arguments)`, which gets the op's arguments in schema order.
 
     Args:
-        dtypes: what the op's first tensor argument may be.
+        dtypes: the dtypes that the op's first tensor argument may have.
         check: gets the same arguments, as example values; returns why it declines, or None.
         dynamic_shapes: whether sizes may be symbolic.
         results: how many of the op's leading results the converter makes, if not all.

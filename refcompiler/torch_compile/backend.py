@@ -1,4 +1,4 @@
-"""The `torch.compile` front door."""
+"""The `torch.compile` backend, and its registration with Dynamo."""
 
 import contextlib
 import contextvars
@@ -21,7 +21,7 @@ from refcompiler.runtime.module import CompiledModule
 from refcompiler.torch_compile.dispatcher import Dispatcher
 from refcompiler.torch_compile.dynamo_graph import DynamoGraph
 
-# An ordered set that keeps no stale engine alive.
+# The modules that have run, as an ordered set. It is weak, so that stale engines can be freed.
 Observed = weakref.WeakKeyDictionary[CompiledModule, None]
 
 _observer: contextvars.ContextVar[Observed | None] = contextvars.ContextVar("graphs", default=None)
@@ -40,7 +40,8 @@ def backend(
     loader = calibration_loader(options)
     if loader is not None and not isinstance(loader, _Batches):
         loader = _Batches(loader)
-        # Dynamo compares one compilation's options with the next's, which lists of tensors break.
+        # Dynamo compares options between compilations with `==`, which fails on lists of tensors.
+        # So replace the loader in its copy of the options with the wrapped one.
         wrapper = sys._getframe(1).f_locals.get("self")
         if isinstance(wrapper, torch_compat.CompileWrapper):
             wrapper.kwargs["options"] = {**options, LOADER: loader}
@@ -100,7 +101,7 @@ def compile_lazily(model: Any, settings: Settings, loader: Iterable[Any] | None)
 
 
 class _Batches:
-    """A loader that each graph can read anew, and that Dynamo can compare without its tensors."""
+    """Wraps a loader so that each graph can iterate it again, and `==` compares it by identity."""
 
     def __init__(self, loader: Iterable[Any]) -> None:
         self._loader = list(loader) if isinstance(loader, Iterator) else loader

@@ -19,16 +19,18 @@ from refcompiler.ir.signature import CallStructure, InputSpec
 from refcompiler.torch_compat import pytree
 from refcompiler.torch_compile.call_site import CallSite
 
-# While it is set, a graph passes itself and its arguments to this, and runs in PyTorch.
+# While this is set, each graph calls it with its dispatcher and arguments, then runs in PyTorch.
 capture_hook: contextvars.ContextVar[Callable[[Any, Sequence[Any]], None] | None] = (
-    contextvars.ContextVar("listener", default=None)
+    contextvars.ContextVar("capture_hook", default=None)
 )
 
 
 class CalibrationReplay:
+    """Calls the compiled model on a loader's batches, in the current grad and autocast modes."""
+
     def __init__(self, site: CallSite, loader: Iterable[Any], device: torch.device) -> None:
         self._site, self._loader, self._kind = site, loader, device.type
-        # Dynamo picks graphs by these modes, so each call must be made in them again.
+        # Dynamo guards on these modes, so a replay must restore them to reach the same graphs.
         self._inference, self._gradients = (
             torch.is_inference_mode_enabled(),
             torch.is_grad_enabled(),
@@ -39,6 +41,7 @@ class CalibrationReplay:
         )
 
     def arguments_of(self, graph: Any) -> Iterator[Sequence[Any]]:
+        """Yield the arguments of each call that reaches `graph`, a `Dispatcher`."""
         site = self._site
         assert site.compiled is not None
         leaves, nesting = pytree.tree_flatten((site.args, site.kwargs))
@@ -70,13 +73,14 @@ class CalibrationReplay:
 
 
 def _input_spec(name: str, leaf: Any) -> InputSpec:
-    """Only the batch size is made to fit: Dynamo decides which graph takes the other sizes."""
+    """A spec that fixes only the batch size. Dynamo's guards pick the graph for other sizes."""
     spec = InputSpec.like(name, leaf)
     free = [sympy.Dummy() for _ in spec.sizes[1:]]
     return dataclasses.replace(spec, sizes=(*spec.sizes[:1], *free))
 
 
 def _laid_out(given: Any, like: Any) -> Any:
+    """Give a batch the strides and `requires_grad` of the real argument: Dynamo guards on both."""
     if not isinstance(given, torch.Tensor) or given.shape != like.shape:
         return given
     if 0 in like.stride():
@@ -98,7 +102,7 @@ def _positional_names(site: CallSite) -> list[str]:
 
 @contextlib.contextmanager
 def _buffers_restored(site: CallSite) -> Iterator[None]:
-    """Undo what a rehearsal does to the model's buffers."""
+    """Undo any changes that a calibration replay makes to the model's buffers."""
     saved = [
         (module, name, buffer, buffer.clone())
         for outermost in site.modules[:1]

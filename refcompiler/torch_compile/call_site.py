@@ -24,15 +24,15 @@ _MACHINERY = (
 
 @dataclasses.dataclass(frozen=True)
 class CallSite:
-    modules: list[nn.Module]  # those running, outermost first
+    modules: list[nn.Module]  # the modules being called, outermost first
     root: nn.Module | None  # the module that was compiled, unless it was a function
     # What `torch.compile` returned, the function that it wraps, and the call's arguments.
     compiled: Callable[..., Any] | None
     wrapped: Callable[..., Any] | None
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    is_nested: bool  # in a function that the compiled one has called
-    is_resumed: bool  # after a graph break
+    is_nested: bool  # whether the graph is in a function called by the compiled one
+    is_resumed: bool  # whether the graph comes after a graph break
 
 
 def current() -> CallSite:

@@ -1,7 +1,8 @@
 """Finds or builds the compiled module for one call of a Dynamo graph.
 
 Dynamo passes weights as arguments and shares a graph between all instances of a class, so engines
-are keyed by each weight's identity, and checked against its version and address.
+are keyed by each weight's identity, and checked against its version and address. A "frozen"
+argument is built into the engines as a constant; a "live" one is passed on each call.
 """
 
 import collections
@@ -26,7 +27,7 @@ from refcompiler.torch_compile.dynamo_graph import POSITION, DynamoGraph
 from refcompiler.torch_compile.weight_guard import WeightGuard
 from refcompiler.tuning import search
 
-# A weight that has gone stale this often, each time within two calls, stops being frozen.
+# A weight is unfrozen once it has changed this many times, each within two calls of a build.
 _MAX_INVALIDATIONS = 3
 # Python floats stop being frozen once they have taken this many sets of values.
 _MAX_FLOAT_VALUES = 8
@@ -46,6 +47,8 @@ class _Entry:
 
 
 class Dispatcher:
+    """Runs one Dynamo graph, compiling it anew for each set of weights and range of shapes."""
+
     def __init__(
         self, graph: DynamoGraph, settings: Settings, loader: Iterable[Any] | None
     ) -> None:
@@ -53,7 +56,8 @@ class Dispatcher:
         self._lock = threading.RLock()
         self._invalidations: collections.Counter[int] = collections.Counter()
         self._untraceable = False
-        # The module, the positions of its inputs, and the position and id of one of its weights.
+        # For `_start_early`: the last module, its inputs' positions, and one weight's position and
+        # id.
         self._last: tuple[weakref.ref[CompiledModule], list[int], int, int] | None = None
         self._freeze(graph.weights if settings.freeze_weights else [], graph.floats)
 
@@ -78,7 +82,7 @@ class Dispatcher:
         return module, module.run(inputs, key)
 
     def _start_early(self, args: Sequence[Any]) -> tuple[CompiledModule | None, Sequence[Any]]:
-        """Start the last module again, so that the GPU works while the weights are checked."""
+        """Speculatively run the last module, so that the GPU works while the weight guard runs."""
         if self._last is not None:
             reference, live, position, identity = self._last
             if id(args[position]) == identity and (module := reference()) is not None:
@@ -88,6 +92,7 @@ class Dispatcher:
         return None, ()
 
     def _select(self, args: Sequence[Any]) -> Selection | None:
+        """Find or compile the module for a call. Returns it with its inputs and their shape key."""
         with self._lock:
             if self._untraceable:
                 return None
@@ -104,7 +109,7 @@ class Dispatcher:
             program = self._capture(args)
             if program is None:
                 return None
-            # The model's own tensor, not a copy, must be written to or returned.
+            # A weight that the model mutates or returns cannot be frozen, since that copies it.
             shared = [node.meta.get(POSITION) for node in shared_constants(program)]
             if any(position in self._weights for position in shared):
                 self._unfreeze(shared)
@@ -184,6 +189,7 @@ class Dispatcher:
         self._freeze([index for index in self._weights if index not in positions], self._floats)
 
     def _entry(self, args: Sequence[Any]) -> _Entry:
+        """The entry for a call's frozen arguments. Any that keep changing are unfrozen first."""
         weights = [args[index] for index in self._weights]
         identity = (*map(id, weights), *[repr(args[index].item()) for index in self._floats])
         if (entry := self._entries.get(identity)) is not None:
@@ -208,7 +214,7 @@ class Dispatcher:
         entries = self._entries
 
         def forget(_: Any) -> None:
-            # A weight's engines go with it, before its id can be reused.
+            # Drop the entry when one of its weights is freed, before the id can be reused.
             if (gone := entries.pop(identity, None)) is not None:
                 gone.modules.clear()
 
@@ -219,11 +225,11 @@ class Dispatcher:
         return self._newest
 
     def _replaced_buffers(self, args: Sequence[Any]) -> list[int]:
-        """The buffers whose replacement has just wasted a compilation."""
+        """The buffers replaced by new tensors within two calls of the last compilation."""
         if self._newest is None or self._newest.calls > 2:
             return []
         owners = zip(self._weights, self._newest.owners, strict=True)
         replaced = [(index, owner()) for index, owner in owners if owner() is not args[index]]
         if any(isinstance(args[index], torch.nn.Parameter) for index, _ in replaced):
-            return []  # another instance
+            return []  # other parameters: this is another instance of the model
         return [index for index, previous in replaced if previous is None]

@@ -25,7 +25,7 @@ from refcompiler.torch_compat import (
 )
 from refcompiler.torch_compile import call_site
 
-POSITION = "position"  # on a frozen argument's constant: its place among Dynamo's arguments
+POSITION = "position"  # meta key of a frozen argument: its index among Dynamo's arguments
 
 
 class DynamoGraph:
@@ -103,7 +103,7 @@ class DynamoGraph:
             high = outer.upper if outer.upper <= _FAR * hint else ranges.headroom(hint)
             wanted = Range(int(max(outer.lower, 2)), hint, int(min(high, outer.upper)))
             bounds[symbol] = ranges.clamp(wanted, own.lower, own.upper)
-        guards = ranges.take_guards(graph, fake_mode.shape_env)
+        guards = ranges.extract_guards(graph, fake_mode.shape_env)
         signature = Signature(tuple(specs), ranges.buildable(bounds, guards, hints), tuple(guards))
         for symbol, (low, _, high) in signature.ranges.items():  # for the stages that follow
             fake_mode.shape_env.var_to_range[symbol] = ValueRanges(low, high)
@@ -164,7 +164,7 @@ class DynamoGraph:
         return fakes, origins
 
 
-# A bound that is further than this factor from the example says little about the sizes to come.
+# Dynamo's upper bound on a size is not used if it exceeds this many times the example's size.
 _FAR = 1024
 
 
@@ -176,7 +176,7 @@ def _ends_the_frame(module: GraphModule) -> bool:
 
 
 def _add_enclosing_modules(graph: Graph, site: call_site.CallSite) -> None:
-    """After a graph break, Dynamo forgets the modules around a graph."""
+    """Add the enclosing modules to each node's module stack. Dynamo omits them after a break."""
     paths = (
         {module: path for path, module in site.root.named_modules()}
         if site.root is not None
@@ -197,13 +197,15 @@ def _is_weight(node: Node) -> bool:
 
 
 def _is_float(node: Node) -> bool:
-    """Dynamo passes a Python float that may vary as a 0-dim tensor."""
+    """Whether an input is a varying Python float, which Dynamo passes as a 0-dim tensor."""
     return bool(getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False)) and all(
         user.target == "item" for user in node.users
     )
 
 
 class _Interpreter(Interpreter):
+    """Runs a Dynamo graph for tracing, with frozen floats inlined and autocast regions applied."""
+
     def __init__(
         self, module: GraphModule, floats: Mapping[Node, float], regions: contextlib.ExitStack
     ) -> None:

@@ -40,14 +40,15 @@ class WeightGuard:
 
 
 def _stamps(weights: Sequence[torch.Tensor]) -> list[int]:
-    """Each version, then each address. This runs on every call, so the loops are C's."""
+    """Every version, then every address. It runs on each call, so it uses `map` for speed."""
     return [*map(version_of, weights), *map(torch.Tensor.data_ptr, weights)]
 
 
 def _batch_counters(weights: Sequence[torch.Tensor]) -> list[tuple[torch.Tensor, list[int]]]:
-    """Each batch norm's `num_batches_tracked`, and the positions of the statistics that it dates.
+    """Each batch norm's `num_batches_tracked`, and the positions of its running statistics.
 
-    Dynamo passes tensors and not their modules, so the collector has to find each `_buffers` dict.
+    Training bumps the counter's version but not the statistics'. Dynamo passes tensors without
+    their modules, so each module's `_buffers` dict is found by scanning `gc.get_objects()`.
     """
     positions = {id(weight): index for index, weight in enumerate(weights)}
     found = []
@@ -63,6 +64,8 @@ def _batch_counters(weights: Sequence[torch.Tensor]) -> list[tuple[torch.Tensor,
 
 @functools.cache
 def _count_fused_steps() -> None:
+    """Install, once, a hook that bumps the versions of parameters after a fused optimizer step."""
+
     def after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         for group in optimizer.param_groups:
             if group.get("fused"):

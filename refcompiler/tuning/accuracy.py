@@ -25,7 +25,8 @@ def errors(
                 key = module.check(inputs)
             except InputError as error:
                 raise OptionError(f"calibration batch {number}: {error}") from None
-            with pipeline.plain_torch(device), tf32.full_precision:  # both draw the same numbers
+            # `plain_torch` restores the random state, so the module then draws the same numbers.
+            with pipeline.plain_torch(device), tf32.full_precision:
                 expected = recorder.run(*inputs, *planned.functional.state)[0]
             # The module may write to its inputs, which `expected` may view, and to its state.
             copies = [x.clone() if isinstance(x, torch.Tensor) else x for x in inputs]
@@ -39,7 +40,7 @@ def worst_error(planned: pipeline.Compilation, module: CompiledModule, data: Dat
 
 
 def relative_error(actual: Any, expected: Any) -> float:
-    """The norm of the difference over the reference's. For integers, the share that differ."""
+    """`norm(actual - expected) / norm(expected)`. For integers, the fraction that differ."""
     if not isinstance(expected, torch.Tensor):
         if not isinstance(expected, float):
             return 0.0 if actual == expected else math.inf

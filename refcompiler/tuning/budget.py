@@ -33,7 +33,7 @@ def search(planned: pipeline.Compilation, data: Data) -> Candidate:
 
 
 class _Search:
-    """Ranks the nodes by sensitivity, then bisects on how many of the first to keep."""
+    """Ranks the nodes by sensitivity, then bisects on how many of the top ones stay in float32."""
 
     def __init__(self, planned: pipeline.Compilation, data: Data, tolerance: float) -> None:
         assert planned.plan is not None
@@ -48,7 +48,7 @@ class _Search:
             failing, passing = 0, self._rank()
             while not (met := self._meets_budget(passing)) and passing < total:
                 failing, passing = passing, min(4 * passing, total)
-            # Within a tenth of the smallest count is near enough to save some builds.
+            # Stop within 10% of the smallest passing count, to save builds.
             while met and passing - failing > max(1, passing // 10):
                 middle = (failing + passing) // 2
                 failing, passing = (

@@ -1,4 +1,4 @@
-"""Measured placement: builds the model with its heaviest ops on either side, and times each."""
+"""Measured placement: times the model with its heaviest ops in TensorRT and in PyTorch."""
 
 import dataclasses
 import statistics
@@ -14,9 +14,10 @@ from refcompiler.runtime.module import CompiledModule
 from refcompiler.tuning import placement_rewrites
 
 _DEFAULT = "default"
-_TURNS, _CALLS, _SECONDS = 5, 10, 0.1  # the two sides alternate; a turn ends at either limit
-_WARM_CALLS = 3  # the second captures a CUDA graph
-# A rival must beat the best so far by more than the clock's noise.
+# The two modules are timed in alternating turns. A turn ends after `_CALLS` calls or `_SECONDS`.
+_TURNS, _CALLS, _SECONDS = 5, 10, 0.1
+_WARM_CALLS = 3  # the second call captures a CUDA graph
+# A candidate must take less than this fraction of the best time so far, to rule out timing noise.
 _MARGIN = 0.98
 
 
@@ -46,20 +47,20 @@ def search(
                 trial.graph = placement_rewrites.apply(
                     trial.graph, families, trial.tracer, settings
                 )
-            rival = trial.run().module
+            candidate = trial.run().module
             del trial  # so that the module is freed as soon as it has lost
-            rival.settings = settings
-            if not is_accurate(rival):
+            candidate.settings = settings
+            if not is_accurate(candidate):
                 results[name] = "over the error budget"
                 continue
-            old, new = time_calls([best, rival], inputs)
+            old, new = time_calls([best, candidate], inputs)
         except RuntimeError as error:  # such as a lack of memory; the best so far still stands
             results[name] = f"failed with {first_line(error)}"
             continue
         results[kept], results[name] = f"{old * 1e3:.3f} ms", f"{new * 1e3:.3f} ms"
         if new < _MARGIN * old:
-            best, kept = rival, name
-        del rival
+            best, kept = candidate, name
+        del candidate
     lines = [f"  {name}: {result}{' (kept)' * (name == kept)}" for name, result in results.items()]
     best.summary = dataclasses.replace(best.summary, notes=("Measured placement:", *lines))
     return best

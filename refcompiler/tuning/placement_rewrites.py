@@ -1,4 +1,7 @@
-"""Hands families of ops to PyTorch's own kernels, so that nothing is copied on the way."""
+"""Moves families of ops (attention, linear layers) to PyTorch, for measured placement.
+
+It also rewrites the nodes around them, to avoid copies between the engines and PyTorch's kernels.
+"""
 
 import itertools
 import math
@@ -21,9 +24,9 @@ _ALIGNED = 8  # PyTorch's attention kernels read this many elements at a time
 
 
 def choices(graph: Graph, settings: Settings) -> list[tuple[str, ...]]:
-    """Each set of the families that the graph has in TensorRT, largest first."""
+    """Every non-empty subset of the op families that could move to PyTorch, largest first."""
     if any(node.target in ops.AS_STRIDED for node in graph.nodes):
-        return []  # it reads memory as traced, and `apply` lays that out anew
+        return []  # as_strided relies on the traced memory layout, which `apply` changes
     present = sorted({family for node in graph.nodes if (family := _family(node, settings))})
     counts = range(len(present), 0, -1)
     return [chosen for count in counts for chosen in itertools.combinations(present, count)]
@@ -75,7 +78,7 @@ def _origin(node: Any) -> Node:
 
 
 def _place_views(graph: Graph) -> None:
-    """Views are free in PyTorch, and an engine has to copy any input that is not contiguous."""
+    """Move the views next to placed nodes to PyTorch too, where they need no copy."""
 
     def is_placed(node: Node) -> bool:
         return graphs.PLACED in node.meta
@@ -92,7 +95,7 @@ def _place_views(graph: Graph) -> None:
         source = node.args[0] if _only_rearranges(node) else None
         if not isinstance(source, Node):
             continue
-        if graphs.is_getitem(node):  # it stays with its op
+        if graphs.is_getitem(node):  # a getitem must run where its op does
             node.meta.pop(graphs.PLACED, None)
             is_wanted = is_placed(source)
         elif node in leading and node.target is aten.clone.default:
@@ -109,7 +112,7 @@ def _place_views(graph: Graph) -> None:
 
 
 def _is_aligned(example: torch.Tensor) -> bool:
-    """Whether the attention kernels can read it where it lies."""
+    """Whether PyTorch's attention kernels can read a tensor without a copy."""
     starts = [example.storage_offset(), *example.stride()[:-1], *example.shape[-1:]]
     return [*map(symbols.expression, example.stride()[-1:])] == [1] and all(
         symbols.expression(start) % _ALIGNED == 0 for start in starts
@@ -117,12 +120,14 @@ def _is_aligned(example: torch.Tensor) -> bool:
 
 
 class _Editor:
+    """Rewrites the nodes around those placed in PyTorch, into forms that run faster there."""
+
     def __init__(self, graph: Graph, tracer: SubgraphTracer) -> None:
         self.graph, self.tracer = graph, tracer
         self.masks: dict[tuple[Node, torch.dtype], Node] = {}
 
     def merge_projections(self, attention: Node) -> None:
-        """Compute the query, key and value of one input with one product."""
+        """Merge the query, key and value projections of one input into a single matmul."""
         parts = [_origin(operand) for operand in attention.args[:3]]
         parts = [node for node in dict.fromkeys(parts) if _is_projection(node, attention)]
         parts = sorted(node for node in parts if node.args[0] is parts[-1].args[0])
@@ -144,7 +149,7 @@ class _Editor:
                 )
 
     def make_mask_additive(self, attention: Node) -> None:
-        """Once for all layers. PyTorch would convert a boolean mask in each."""
+        """Convert a boolean mask to an additive one once. PyTorch would do it in every layer."""
         mask, query = graphs.arguments(attention)["attn_mask"], graphs.value(attention.args[0])
         if mask is None or graphs.value(mask).dtype != torch.bool:
             return
@@ -159,7 +164,7 @@ class _Editor:
         attention.replace_input_with(mask, self.masks[mask, query.dtype])
 
     def split_heads_in_place(self, node: Any) -> None:
-        """`nn.MultiheadAttention` joins batch and heads, which copies, only to part them again."""
+        """Avoid the copy where `nn.MultiheadAttention` merges batch and heads, then splits them."""
         if node.target is not aten.view.default or node.args[0].target is not aten.transpose.int:
             return
         joined, *dims = node.args[0].args
@@ -177,7 +182,7 @@ class _Editor:
             node.replace_all_uses_with(self._add(node, aten.permute.default, parted, [1, 2, 0, 3]))
 
     def make_input_dense(self, matmul: Node) -> None:
-        """An engine can rearrange it as it writes; PyTorch would need a kernel for that."""
+        """Have the engine write a matmul's input contiguously, which saves PyTorch a copy."""
         x: Any = matmul.args[1 if matmul.target is aten.addmm.default else 0]
         with self.tracer.unguarded():
             is_dense = graphs.value(x).is_contiguous()

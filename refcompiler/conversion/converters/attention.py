@@ -50,6 +50,7 @@ def attention(
 
 
 def _share_heads(x: Value, heads: Size) -> Value:
+    """Repeat key or value heads to match the query's count, for grouped-query attention."""
     *batch, own, length, width = x.shape
     if isinstance(own, int) and own == heads:
         return x
@@ -67,7 +68,7 @@ def _causal_bias(net: Network, rows: Size, columns: Size, dtype: torch.dtype) ->
 
 
 def _bias(net: Network, mask: Value, dtype: torch.dtype) -> tuple[Value | None, Value | None]:
-    """A mask as an additive term, and which rows attend to anything; None for nothing to do.
+    """A mask as an additive bias, and which rows attend to any key. Each is None if not needed.
 
     PyTorch returns zeros for a row that is masked whole, where a softmax would give NaN.
     """

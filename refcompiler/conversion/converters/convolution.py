@@ -1,4 +1,4 @@
-"""Convolution, plain and transposed. TensorRT has no 1-D form, so that gains a dimension."""
+"""Convolution, plain and transposed. TensorRT has no 1-D form, so 1-D runs as 2-D."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -21,6 +21,7 @@ def per_dim(values: Sequence[int], count: int) -> list[int]:
 
 
 def fixed(*values: Any) -> str | None:
+    """A converter check that declines if any of the values has a symbolic size."""
     return "a window, stride or channel count is dynamic" if symbols.symbols_in(values) else None
 
 
@@ -83,7 +84,7 @@ def convolution(
 
 
 def _is_thin(x: Value, weight: Value, stride: list[int]) -> bool:
-    """Whether this is a network's first layer, on so few channels that TensorRT's kernel crawls."""
+    """Whether it is a strided, large-kernel convolution of few channels, where TensorRT is slow."""
     is_known = weight.constant is not None and -1 not in x.dims[1:]
     return is_known and weight.dims[1] < _CHANNELS and min(stride) > 1 and min(weight.dims[2:]) > 3
 
@@ -98,7 +99,7 @@ def _unrolled(
     padding: int,
     dilation: int,
 ) -> tuple[Value, Value]:
-    """The operands of an equal convolution, with the window's taps along `dim` as channels."""
+    """Gather each window along `dim` into channels, for an equivalent convolution of stride 1."""
     taps, size = weight.dims[dim], x.shape[dim]
     offsets = Value(net, torch.arange(taps)[:, None] * dilation - padding)
     places = offsets + net.iota(count) * stride
@@ -115,7 +116,7 @@ def _unrolled(
 
 
 def _with_whole_channels(x: Value) -> Value:
-    """Padded with zeros, to a count that the fast kernels take."""
+    """Zero-pad the channels to a multiple of `_CHANNELS`, which TensorRT's fast kernels need."""
     channels = -(-x.dims[1] // _CHANNELS) * _CHANNELS
     if x.constant is not None:
         return Value(x.net, F.pad(x.constant, (0, 0, 0, 0, 0, channels - x.dims[1])))
@@ -136,7 +137,7 @@ def _apply(
 def _as_plain(
     net: Network, x: Value, weight: Value, groups: int, geometry: Iterable[tuple[Any, ...]]
 ) -> tuple[Value, Value]:
-    """The operands of an equal plain convolution: the input spread out, and the kernel flipped."""
+    """Turn a transposed convolution into a plain one: zero-fill the strides, flip the kernel."""
     channels, maps, *window = weight.dims
     weight = weight.reshape([groups, channels // groups, maps, *window])
     weight = weight.permute([0, 2, 1, *range(3, weight.rank)])

@@ -1,4 +1,4 @@
-"""Ops that make a tensor from sizes and scalars. Small fixed ones are folded before this."""
+"""Ops that create a tensor from sizes and scalars. Small static ones are folded earlier."""
 
 from typing import Any
 

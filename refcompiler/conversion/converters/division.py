@@ -24,7 +24,7 @@ def _float_remainder(net: Network, x: Value, divisor: Value) -> Value:
     powers = Value(net, torch.arange(_LEAST_EXPONENT, 128).double().exp2().float())
 
     def exponent(size: Value) -> Value:
-        """As a position in `powers`, with a bit to spare for the logarithm's rounding."""
+        """The index in `powers` of the mantissa's unit, with a spare bit for the log's rounding."""
         rough = net.unary("FLOOR", net.unary("LOG", size) * (1 / math.log(2))).to(torch.int32)
         return net.elementwise("MAX", rough - (24 + _LEAST_EXPONENT), 0)
 
@@ -42,6 +42,7 @@ def _float_remainder(net: Network, x: Value, divisor: Value) -> Value:
 
 
 def _crosses_zero(rest: Value, divisor: Value) -> Value:
+    """Whether a remainder is nonzero and has the opposite sign to the divisor."""
     return ~rest.equals(0) & ((rest < 0) ^ (divisor < 0))
 
 

@@ -31,9 +31,10 @@ def power(net: Network, x: Operand, exponent: Operand) -> Value:
 
 
 def _integer_power(net: Network, base: Value, exponent: Operand, dtype: torch.dtype) -> Value:
-    """TensorRT's own goes through floats, so this multiplies, by the exponent's hexadecimal digits.
+    """An exact integer power. TensorRT's POW computes in floats, so this multiplies instead.
 
-    A chain of squarings would be shorter, but its build time doubles with each link.
+    It goes by the exponent's hexadecimal digits. Repeated squaring would need fewer layers, but the
+    build time doubles with each squaring.
     """
     if not isinstance(exponent, Value) and 1 <= exponent <= 16:
         return functools.reduce(Value.__mul__, [base] * int(exponent))
@@ -88,7 +89,7 @@ def atan2(net: Network, y: Value, x: Value) -> Value:
         return (operand < 0) | (1 / operand < 0)  # the second test finds -0.0
 
     y, x = _float32(net, y), _float32(net, x)
-    # Equal sizes include 0 / 0 and inf / inf.
+    # Equal magnitudes are a special case, since 0 / 0 and inf / inf would give NaN.
     slope = net.where(abs(y).equals(abs(x)), (~y.equals(0)).to(torch.float32), abs(y / x))
     angle = net.unary("ATAN", slope)
     angle = net.where(is_negative(x), math.pi - angle, angle)

@@ -39,7 +39,7 @@ def integer_indices(x: torch.Tensor, indices: list[torch.Tensor | None], *_: Any
 
 
 class Selection:
-    """Advanced indices as offsets into one dimension, which merges those that they index."""
+    """Advanced indices as flat `offsets` into the indexed dimensions, merged into one."""
 
     def __init__(self, net: Network, x: Value, indices: list[Value | None]) -> None:
         self.dims = [dim for dim, index in enumerate(indices) if index is not None]

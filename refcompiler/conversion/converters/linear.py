@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matmuls and linear layers."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from refcompiler.support.registry import FLOATS, converter
 
 
 def multiply(net: Network, left: Value, right: Value, transpose_right: bool = False) -> Value:
-    """A batched product of matrices; float32 if `use_fp32_acc` widened it."""
+    """A batched matmul. With `use_fp32_acc`, float16 operands give a float32 result."""
     rank = max(left.rank, right.rank)
     left, right = left.with_rank(rank), right.with_rank(rank)
     if left.dims[-1] == 1 and net.needs("matmul-of-one-term"):

@@ -62,7 +62,7 @@ def _bitwise(layer_op: str, net: Network, x: Operand, other: Operand) -> Value:
 
 
 def _common_bits(net: Network, left: Value, right: Value) -> Value:
-    """TensorRT has no bitwise integer ops, so this spreads the bits along a new dimension."""
+    """Bitwise AND. TensorRT has none for integers, so the bits are spread over a new dimension."""
     limits = torch.iinfo(net.dtype)
     weights = _powers_of_two(net, limits.max.bit_length())
     first, second = (x.unsqueeze(-1) // weights % 2 for x in (left, right))

@@ -17,7 +17,10 @@ def softmax(net: Network, x: Value, dim: int, half_to_float: bool) -> Value:
 
 
 def _fixed_width(x: torch.Tensor, normalized_shape: list[Any], *_: Any) -> str | None:
-    """Checks run before a library is loaded, so "short-reduction" applies here to all of them."""
+    """Decline short or dynamic normalized sizes, to avoid the "short-reduction" fault.
+
+    Checks run before TensorRT is loaded, so this applies even to a library without the fault.
+    """
     fits = all(isinstance(size, int) and size > SHORT_REDUCTION for size in normalized_shape)
     return (
         None if fits else f"TensorRT's layer needs fixed normalized sizes above {SHORT_REDUCTION}"

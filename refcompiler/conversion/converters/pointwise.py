@@ -15,10 +15,10 @@ BOOL = {torch.bool}
 
 
 def promote(net: Network, *operands: Operand, dtype: torch.dtype | None = None) -> list[Value]:
-    """Operands in the dtype to compute in, which is the result's unless one is given.
+    """Cast operands to the dtype to compute in: the result's, unless `dtype` is given.
 
-    PyTorch keeps a scalar in float32 beside a short float, so where rounding would change the
-    scalar, the whole op is done in float32.
+    In a half-precision op PyTorch keeps scalars in float32. So if rounding could change a scalar,
+    the whole op is done in float32.
     """
     dtype = dtype or net.dtype
     if dtype in (torch.float16, torch.bfloat16) and not all(_fits(x, dtype) for x in operands):
@@ -140,7 +140,7 @@ def gelu(net: Network, x: Value, approximate: str) -> Value:
 
 @converter(aten.hardswish.default, dtypes=FLOATS)
 def hardswish(net: Network, x: Value) -> Value:
-    """In the form that a convolution absorbs."""
+    """Written as `x * hard_sigmoid(x)`, which TensorRT can fuse into a preceding convolution."""
     return x * net.activation("HARD_SIGMOID", x, alpha=1 / 6, beta=0.5)
 
 

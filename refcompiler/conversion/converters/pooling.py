@@ -1,4 +1,4 @@
-"""Pooling by TensorRT's layer. lowering/rewrites/pooling.py has the forms that it lacks."""
+"""Pooling with TensorRT's layer. lowering/decompositions/pooling.py has the forms that it lacks."""
 
 import functools
 import math
@@ -24,7 +24,7 @@ class _Windows:
         )
 
     def pool(self, kind: str, x: Value, fill: float | None, **attributes: Any) -> Value:
-        """With a `fill`, pad first, as far as the last window reaches: `ceil_mode` needs that."""
+        """Add the pooling layer. For `ceil_mode`, give `fill` to pad to the last window's end."""
         net, padding = self.net, self.padding
         x = x.with_rank(self.count + 2)
         if fill is not None:
@@ -61,7 +61,8 @@ def _check_max(x: Any, size: Any, stride: Any, padding: Any, dilation: Any, _: b
 def _max_pool(count: int, net: Network, x: Value, *geometry: Any) -> Value:
     size, stride, padding, _, ceil_mode = geometry
     windows, fills = _Windows(net, count, size, stride, padding), (0.0, -math.inf)
-    # TensorRT's maximum skips NaNs. A mean of values that are not negative is NaN only if one is.
+    # TensorRT's max pooling skips NaNs, and PyTorch's propagates them. The average of `relu(x)` is
+    # NaN exactly where a window holds a NaN, so it finds those windows.
     probe = windows.pool("AVERAGE", relu(net, x), fills[0] if ceil_mode else None)
     return net.where(
         net.isnan(probe), probe, windows.pool("MAX", x, fills[1] if ceil_mode else None)

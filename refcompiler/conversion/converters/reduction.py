@@ -1,4 +1,4 @@
-"""Ops that reduce over dimensions. Short floats are summed in float32, as in PyTorch."""
+"""Ops that reduce over dimensions. Half precision is summed in float32, as in PyTorch."""
 
 import functools
 import math
@@ -17,7 +17,7 @@ def _dims(x: Value, dim: list[int] | int | None) -> list[int]:
 
 
 def countable(x: Value) -> Value:
-    """Most layers that compute take no booleans."""
+    """Cast booleans to int32, since most arithmetic layers do not accept them."""
     return x.to(torch.int32) if x.dtype == torch.bool else x
 
 
@@ -50,7 +50,7 @@ def extreme(op: str, net: Network, x: Value, dim: Any = None, keepdim: bool = Fa
 def _extreme_and_place(
     op: str, net: Network, x: Value, dim: int | None, keepdim: bool
 ) -> list[Value]:
-    """The place is that of the first NaN, or else of the first extreme element."""
+    """The max or min, and its index: that of the first NaN, or else of the first extreme."""
     if dim is None or x.rank == 0:
         x, dim = x.reshape([product(x.shape)]), 0
     best = extreme(op, net, x, dim, True)
@@ -83,7 +83,7 @@ def any_(net: Network, x: Value, dim: Any = None, keepdim: bool = False) -> Valu
 def _spread(
     root: bool, net: Network, x: Value, dim: Any, correction: float | None, keepdim: bool
 ) -> list[Value]:
-    """In two passes, since a mean of squares cancels when the mean is large."""
+    """Variance, or std if `root`. It takes two passes: E[x^2] - E[x]^2 cancels for a large mean."""
     x, dims = x.widened(), _dims(x, dim)
     mean = net.reduce("AVG", x, dims, True)
     offsets = x - mean

@@ -1,7 +1,7 @@
 """Ops that write elements by index.
 
-TensorRT's layer only overwrites. To combine the updates that meet at one place, every place is
-compared with every index, which suits small tensors only.
+TensorRT's scatter layer only overwrites. To accumulate updates that share a destination, every
+destination is compared with every index, which suits small tensors only.
 """
 
 import math
@@ -38,7 +38,10 @@ def _overwrite(net: Network, x: Value, rows: Value, updates: Value) -> Value:
 def _combine(
     net: Network, x: Value, dim: int, index: Value, updates: Value, how: str, include_self: bool
 ) -> Value:
-    """`index` broadcasts to `updates`, whose shape is that of `x` except along `dim`."""
+    """Scatter `updates` into `x` along `dim`, reducing by `how` those that share a destination.
+
+    `index` broadcasts to `updates`, whose shape is that of `x` except along `dim`.
+    """
     x, updates = countable(x).widened(), countable(updates).widened()
     meets = index.unsqueeze(dim).equals(net.iota(x.shape[dim]).along(dim, x.rank + 1))
     op = {"prod": "PROD", "amax": "MAX", "amin": "MIN"}.get(how, "SUM")
@@ -97,7 +100,7 @@ def index_put(
 
 
 def _operands(net: Network, x: Value, dim: int, index: Value, source: Operand) -> tuple[Any, ...]:
-    """With at least one dimension each, and the source cut to the index's shape."""
+    """Give each scatter operand at least one dimension, and cut the source to the index's shape."""
     rank = max(x.rank, 1)
     x, index = x.with_rank(rank), index.with_rank(rank).to(torch.int64)
     source = net.constant(source, net.dtype)
@@ -137,7 +140,7 @@ def scatter_reduce(
     include_self: bool = True,
 ) -> Value:
     x, dim, index, source = _operands(net, x, dim, index, source)
-    # The index may be smaller than `x` in other dimensions. Pad it with -1, which meets nothing.
+    # The index may be smaller than `x` in other dimensions. Pad it with -1, which never matches.
     shape = [*x.shape[:dim], index.shape[dim], *x.shape[dim + 1 :]]
     index, source = index.pad([0] * x.rank, shape, -1), source.pad([0] * x.rank, shape, 0)
     how = {"add": "sum", "multiply": "prod", "max": "amax", "min": "amin"}.get(how, how)

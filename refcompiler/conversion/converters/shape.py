@@ -57,7 +57,7 @@ def repeat(net: Network, x: Value, repeats: list[Size]) -> Value:
 
 
 def _position(net: Network, index: Size, size: Size) -> Size:
-    """A Python-style index, counted from the front."""
+    """Resolve a possibly negative index to one counted from the front."""
     if isinstance(index, int):
         return index + size if index < 0 else index
     return net.where(index < 0, index + size, index)
@@ -125,7 +125,7 @@ def constant_pad(net: Network, x: Value, pad: list[Size], value: Operand) -> Val
 
 
 def _doubles(x: Any, output_size: Any, scale_factors: Any) -> str | None:
-    """For these factors no rounding of a coordinate can pick another element."""
+    """Accept only scale factors 1, 2, 4 and 8, for which TensorRT picks PyTorch's pixels."""
     if scale_factors and all(isinstance(f, float) and f in (1, 2, 4, 8) for f in scale_factors):
         return None
     return "TensorRT's layer rounds coordinates its own way"

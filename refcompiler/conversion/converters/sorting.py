@@ -35,7 +35,8 @@ def topk(net: Network, x: Value, k: Size, dim: int, largest: bool, *_: Any) -> l
         return [Value(net, layer.get_output(index)) for index in range(2)]
 
     if x.dtype.is_floating_point:
-        # With NaN as infinity, only the order among those two is wrong. A second pass finds it.
+        # Rank with NaN replaced by infinity, which is right except for the order of NaNs and
+        # infinities. A second top-k ranks just those.
         rough = best(net.where(net.isnan(x), math.inf, x))[1]
         kinds, exact = best(net.where(net.isnan(x), 2, x.equals(math.inf).to(x.dtype)))
         places = net.where(kinds > 0, exact, rough)

@@ -1,7 +1,7 @@
 """Finds the layers in a network that a workaround should have replaced.
 
-Whether TensorRT will fuse such a layer wrongly cannot be known beforehand, so it is refused
-wherever it stands. This also guards converters that users write.
+Whether TensorRT will fuse such a layer wrongly cannot be known beforehand, so the build is refused
+if one appears anywhere. This also covers converters that users write.
 """
 
 from collections.abc import Callable, Collection, Iterable

@@ -1,4 +1,4 @@
-"""Reads the listing inside a TensorRT-RTX engine, for fusions that are known to be wrong.
+"""Searches the text listing in a built TensorRT-RTX engine for fusions known to be wrong.
 
 The workarounds avoid the known causes of a lost bias or cast. This catches other causes, with or
 without a GPU. The listing is not a public format, so if it changes, nothing is found.

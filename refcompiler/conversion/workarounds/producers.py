@@ -10,17 +10,19 @@ TRANSPOSE = "TRANSPOSE"
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Producer:
+    """The layer that computes a tensor, linked to the producers of its inputs."""
+
     kind: str  # the name of a `LayerType`, or "INPUT"
     layer: Any = None  # the `ILayer`, if there is one
     inputs: tuple["Producer", ...] = dataclasses.field(default=(), repr=False)
-    upstream: frozenset[str] = frozenset()  # its kind, and that of each layer that its data passed
+    upstream: frozenset[str] = frozenset()  # its own kind, and those of all layers upstream
 
     def follows(self, kinds: Collection[str]) -> bool:
-        """Whether the data came through a layer of one of these kinds, however long ago."""
+        """Whether this layer, or any layer upstream of it, is of one of these kinds."""
         return not self.upstream.isdisjoint(kinds)
 
     def chain(self, through: Collection[str]) -> Iterator["Producer"]:
-        """This producer, and then the one before it for as long as their kind is in `through`."""
+        """Yield this producer, then follow first inputs for as long as the kind is in `through`."""
         producer = self
         yield producer
         while producer.kind in through:
@@ -32,6 +34,8 @@ INPUT, CONSTANT = Producer("INPUT"), Producer("CONSTANT")
 
 
 class Producers:
+    """The `Producer` of each tensor in one network."""
+
     def __init__(self, trt: Any) -> None:
         # Some layers, such as activations, hide this property behind a `type` of their own.
         self._type_of = trt.ILayer.type.fget
@@ -43,7 +47,7 @@ class Producers:
         tensors = map(layer.get_input, range(layer.num_inputs))
         inputs = tuple(self.of(tensor) for tensor in tensors if tensor is not None)
         upstream = {kind}
-        if kind != "SHAPE":  # which reads none of its input's data
+        if kind != "SHAPE":  # a shape layer reads none of its input's data
             upstream.update(*(producer.upstream for producer in inputs))
         if kind == "SHUFFLE" and _transposes(layer):
             upstream.add(TRANSPOSE)

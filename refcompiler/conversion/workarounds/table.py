@@ -33,7 +33,7 @@ class Workaround:
 
 
 def _merged_with(producer: Producer, kind: str) -> list[Producer]:
-    """The layers of a kind that are right before a value, but for reshapes and casts."""
+    """The layers of a kind that directly precede a value, looking through shuffles and casts."""
     return [each for each in producer.chain(through=("SHUFFLE", "CAST")) if each.kind == kind]
 
 

@@ -1,4 +1,4 @@
-"""Arithmetic that is simpler to state in other ops than in layers."""
+"""Arithmetic ops that are simpler to write in other ATen ops than in TensorRT layers."""
 
 from typing import Any
 
@@ -57,7 +57,7 @@ def bilinear(left: Tensor, right: Tensor, weight: Tensor, bias: Tensor | None = 
 
 @decomposes(aten.cdist.default, aten._cdist_forward.default)
 def cdist(left: Tensor, right: Tensor, p: float = 2.0, compute_mode: int | None = None) -> Tensor:
-    """From the differences. PyTorch's matrix product would cancel badly at TF32 precision."""
+    """Computed from differences. PyTorch's matmul formula would cancel badly at TF32 precision."""
     return torch.linalg.vector_norm(left.unsqueeze(-2) - right.unsqueeze(-3), p, -1)
 
 

@@ -72,7 +72,7 @@ def resize(x: Tensor, size: list[int], **_: Any) -> Any:
 def index_put(
     x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool = False
 ) -> Any:
-    """`x[mask] = value`, where the value does not depend on how many places are chosen."""
+    """`x[mask] = value` as a `where`, if the value does not vary over the masked dimensions."""
     given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
     if any(symbols.is_empty(index) for _, index in given):
         return x
@@ -185,12 +185,12 @@ def embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int = -1,
 ) -> list[Tensor | None]:
-    """The other results serve only the backward pass."""
+    """Computes only the first result. The other three serve the backward pass."""
     rows, count = take(weight, 0, indices), offsets.shape[0] - include_last_offset
     if per_sample_weights is not None:
         rows = rows * per_sample_weights.unsqueeze(1)
     bags = (positions(indices.shape[0], indices, -2) >= offsets).sum(1) - 1
-    # Padding goes to a spare bag.
+    # Padding indices go to an extra bag, which is then dropped.
     bags = torch.where(indices == padding_idx, count, bags)
     how = ("sum", "mean", "amax")[mode]
     pooled = weight.new_zeros(count + 1, weight.shape[1])

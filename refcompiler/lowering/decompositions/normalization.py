@@ -1,4 +1,4 @@
-"""Norms and dropout, in one form on every device. PyTorch would pick cuDNN's on the GPU."""
+"""Norms and dropout, decomposed alike on every device. PyTorch would pick cuDNN ops on a GPU."""
 
 from typing import Any
 

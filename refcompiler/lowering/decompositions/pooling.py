@@ -1,6 +1,6 @@
 """The pooling that TensorRT's layer lacks: adaptive, dilated, with indices or on integers.
 
-A box is pooled one dimension at a time, the last first, by gathering each window's elements.
+A window is pooled one dimension at a time, the last first, by gathering its elements.
 """
 
 import functools
@@ -16,7 +16,7 @@ from refcompiler.ir.ops import aten
 from refcompiler.lowering.decompositions.table import decomposes, positions, take, widened
 from refcompiler.torch_compat import pooling_output_shape
 
-Windows = tuple[Tensor, Tensor]  # each window's places, one window a row, and which of them count
+Windows = tuple[Tensor, Tensor]  # input indices, one row per window, and a mask of the valid ones
 
 
 def _adaptive(x: Tensor, dim: int, count: int) -> Windows:
@@ -26,14 +26,14 @@ def _adaptive(x: Tensor, dim: int, count: int) -> Windows:
 
 
 def _gathered(x: Tensor, dim: int, windows: Windows, outside: float) -> Tensor:
-    """With the windows along `dim - 1`, and their elements along `dim`, which is negative."""
+    """Gather the windows along the negative `dim`: windows at `dim - 1`, elements at `dim`."""
     places, inside = windows
     elements = take(x, dim, places.clamp(0, x.shape[dim] - 1))
     return torch.where(inside.reshape(*inside.shape, *[1] * (-1 - dim)), elements, outside)
 
 
 def _maxima(x: Tensor, windows: Sequence[Windows]) -> tuple[Tensor, Tensor]:
-    """PyTorch gives the index of the last NaN, or else of the first maximum."""
+    """Each window's maximum and its index: as in PyTorch, the last NaN or the first maximum."""
     area = x.shape[-len(windows) :]
     index = positions(math.prod(area), x).reshape(area).expand(x.shape)
     least = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min

@@ -15,7 +15,7 @@ from refcompiler.lowering.decompositions.table import decomposes
 # Past this many steps, over all layers and directions, the build would take minutes.
 _MAX_STEPS = 512
 
-# From the input's and the hidden state's projections and the old state, to the new state.
+# One time step: (projected input, projected hidden state, old state) -> new state.
 Cell = Callable[[Tensor, Tensor, list[Tensor]], list[Tensor]]
 
 

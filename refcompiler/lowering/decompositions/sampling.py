@@ -13,7 +13,7 @@ from refcompiler.ir import symbols
 from refcompiler.ir.ops import aten
 from refcompiler.lowering.decompositions.table import decomposes, positions, take, widened
 
-Taps = list[tuple[Tensor, Tensor]]  # the places to read, each with its weight
+Taps = list[tuple[Tensor, Tensor]]  # the input coordinates to read, each with its weight
 
 
 def _linear(coordinate: Tensor) -> Taps:
@@ -35,7 +35,7 @@ def _cubic(coordinate: Tensor) -> Taps:
 
 
 def _antialiased(is_cubic: bool, centres: Tensor, scale: Tensor, size: int, stretch: float) -> Taps:
-    """The kernel is stretched to cover what is skipped, and normalised over the pixels it meets."""
+    """Taps of a kernel widened by the downscale factor, normalised over the in-bounds pixels."""
     reach = math.ceil((1 + is_cubic) * max(stretch, 1))
     taps = []
     for shift in range(-reach, reach + 1):
@@ -59,7 +59,8 @@ def _resize(
         unchanged = symbols.same_size(old, new)
         if unchanged and factor in (None, 1):
             continue
-        # Where a size stays or doubles though its factor says otherwise, the kernels disagree.
+        # PyTorch's kernels disagree with each other when a size stays the same or doubles although
+        # its scale factor is not 1 or 2, so leave that case to PyTorch.
         if factor and (
             unchanged or (is_nearest and factor != 2 and symbols.same_size(2 * old, new))
         ):
@@ -90,7 +91,7 @@ def _resize(
 
 
 def _upsample(op: Any, mode: str, x: Tensor, *arguments: Any) -> Any:
-    """For each overload: sizes, `align_corners` if it has one, then a list or run of factors."""
+    """Parse any overload's arguments: sizes, `align_corners` if it has one, then scale factors."""
     rest = list(arguments[1:])
     aligned = not mode.startswith("nearest") and rest.pop(0)
     factors = (rest[0] or []) if op is op.overloadpacket.vec else rest

@@ -37,13 +37,13 @@ def decompositions(experimental: bool) -> dict[Any, Decomposition]:
     core = torch_compat.post_autograd_decompositions()
     others = torch_compat.decomposition_table if experimental else {}
     borrowed = torch_compat.get_decompositions([getattr(aten, name) for name in _BORROWED.split()])
-    # PyTorch's decompositions may end in primitives, each of which knows its ATen form.
+    # PyTorch's decompositions may produce `prims` ops, which these map back to ATen.
     primitives = torch_compat.primitives_as_aten()
     return {**others, **primitives, **core, **borrowed, **_OWN}
 
 
 def widened(x: torch.Tensor) -> torch.Tensor:
-    """In float32 if this is a shorter float, as PyTorch's kernels compute."""
+    """Cast half precision to float32, which PyTorch's kernels compute in."""
     return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
 
 
@@ -54,5 +54,5 @@ def positions(count: Any, like: torch.Tensor, dim: int = -1) -> torch.Tensor:
 
 
 def take(x: torch.Tensor, dim: int, index: torch.Tensor) -> torch.Tensor:
-    """Replace a dimension with those of the index."""
+    """Gather along `dim`, which the dimensions of `index` replace in the result."""
     return aten.index(x, [*[None] * (dim % x.dim()), index])

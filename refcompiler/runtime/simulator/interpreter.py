@@ -73,7 +73,7 @@ class _Step:
 
 
 def _in_order(steps: list[_Step]) -> list[_Step]:
-    """A layer may have been given an input that was added after it."""
+    """Sort steps topologically: `set_input` can give a layer an input that was added after it."""
     makers = {name: step for step in steps for name in step.outputs}
     ordered: dict[_Step, None] = {}
 

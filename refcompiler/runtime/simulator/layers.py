@@ -1,7 +1,7 @@
 """What each kind of TensorRT layer computes.
 
 Each function reads a layer's attributes and returns the computation, which outlives the network.
-tests/test_simulator_against_engine.py holds every one against the real engine.
+tests/runtime/test_simulator_against_engine.py checks each against the real engine.
 """
 
 import functools
@@ -38,7 +38,7 @@ def _require(condition: bool, what: str) -> None:
 
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """A float beyond an integer's range saturates. A NaN is 0 in int32, and least in int64."""
+    """Cast as TensorRT does: floats saturate, and NaN becomes 0 in int32, the minimum in int64."""
     if not x.is_floating_point() or dtype not in (torch.int32, torch.int64):
         return x.to(dtype)
     limits, x = torch.iinfo(dtype), x.double()
@@ -47,7 +47,7 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _as_tf32(x: Tensor) -> Tensor:
-    """An operand of a product, in float32. TensorRT-RTX keeps 10 bits of a float32 mantissa."""
+    """A matmul or convolution operand in float32, rounded to TF32 as TensorRT-RTX rounds it."""
     if x.dtype != torch.float32:
         return x.float()
     rounded = ((x.contiguous().view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
@@ -57,10 +57,11 @@ def _as_tf32(x: Tensor) -> Tensor:
 def _accumulate(
     over: Callable[[slice], Tensor], count: int, terms: int, dtype: torch.dtype
 ) -> Tensor:
-    """A product's sum, from its partial sums `over` slices of `count` items of `terms` terms.
+    """Sum a matmul or convolution over its `count` inner items, each of `terms` terms.
 
-    TensorRT-RTX keeps a float16 sum in float16, rounding it after about every 16 terms. We round
-    at most 64 times, which shows the loss and any overflow at a bearable cost.
+    `over(part)` gives the partial sum for a slice of the items. TensorRT-RTX keeps a float16 sum in
+    float16, rounding it after about every 16 terms. We round at most 64 times, which shows the loss
+    and any overflow at a bearable cost.
     """
     if dtype != torch.float16:
         return over(slice(None))
@@ -101,7 +102,8 @@ _ELEMENTWISE: dict[str, Compute] = {
     "DIV": lambda left, right: _divide(left, right, "trunc"),
     "FLOOR_DIV": lambda left, right: _divide(left, right, "floor"),
     "POW": torch.pow,
-    # The engine drops a NaN in one operand, and which one depends on the dtype: assume either.
+    # The engine ignores a NaN in one operand, and which one depends on the dtype. Ignore it in
+    # both.
     "MAX": torch.fmax,
     "MIN": torch.fmin,
     "AND": torch.logical_and,
