@@ -7,7 +7,7 @@ import pytest
 from refcompiler import cli
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_first_steps_run_as_written(tmp_path, monkeypatch):
@@ -21,6 +21,19 @@ def test_first_steps_run_as_written(tmp_path, monkeypatch):
             for line in code.splitlines():
                 assert cli.main(shlex.split(line)[1:]) == 0
     assert {path.name for path in tmp_path.iterdir()} == {"model.pt2", "model.rcm", "model.svg"}
+
+
+def test_the_readmes_first_example_runs(capsys):
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1], {})
+    assert "3 of 3 ops run in 1 TensorRT segment" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_paths_that_are_named_exist(page):
+    named = re.findall(r"`((?:[\w-]+/)+[\w-]*(?:\.py|\.txt)?)`", page.read_text())
+    paths = [name for name in named if name.endswith(("/", ".py", ".txt"))]
+    homes = [ROOT / home for home in ("", "refcompiler", "refcompiler/testing", "conformance")]
+    assert [name for name in paths if not any((home / name).exists() for home in homes)] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

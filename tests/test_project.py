@@ -1,6 +1,7 @@
 """The layering of the code, and the examples."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,8 +12,20 @@ from importlinter.cli import lint_imports
 ROOT = Path(__file__).parents[1]
 
 
-def test_stages_import_only_stages_before_them():
+def test_a_layer_imports_only_those_below_it():
     assert lint_imports(str(ROOT / "pyproject.toml"), no_cache=True) == 0
+
+
+def test_the_wheel_lists_every_package():
+    listed = re.search(r"^packages = (\[.*?\])", (ROOT / "pyproject.toml").read_text(), re.S | re.M)
+    inits = [
+        x
+        for top in ("refcompiler", "conformance", "bench")
+        for x in ROOT.glob(f"{top}/**/__init__.py")
+    ]
+    found = {".".join(x.parent.relative_to(ROOT).parts) for x in inits}
+    installed = {x if x.startswith("refcompiler") else f"refcompiler.{x}" for x in found}
+    assert set(ast.literal_eval(listed[1])) == installed
 
 
 def test_the_suites_import_only_the_harness():

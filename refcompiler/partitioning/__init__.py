@@ -1,4 +1,4 @@
-"""Third stage: divide a graph into segments for TensorRT and the rest for PyTorch."""
+"""Divides a graph into segments for TensorRT and the rest for PyTorch."""
 
 from collections.abc import Collection
 from typing import Any

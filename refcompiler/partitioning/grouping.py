@@ -1,4 +1,9 @@
-"""The two ways to group nodes. Each group can run as a unit, in some order of the groups."""
+"""The two ways to group nodes. The groups never form a cycle, so each can run as a unit.
+
+torch.fx's `CapabilityBasedPartitioner` does the job of `largest_groups`, but too slowly for a large
+model. On chains of 300, 1,000 and 3,000 ops it takes 0.08, 2.8 and 45 s of CPU time, where ours
+takes 0.004, 0.03 and 0.4 s (torch 2.13, `python -m tools.compare_partitioners 300 1000 3000`).
+"""
 
 import heapq
 import itertools
@@ -12,10 +17,10 @@ Dependencies = Mapping[Node, Sequence[Node]]
 
 
 def dependencies(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
-    """What each node must wait for among `nodes`: its operands, and the effects before it."""
+    """The nodes among `nodes` that must run before each: its operands, and earlier side effects."""
     members = set(nodes)
     found = {node: [n for n in node.all_input_nodes if n in members] for node in nodes}
-    # Without example values nothing says what a write changes, so no node may pass one.
+    # Without example values we cannot tell what an in-place op changes, so no node moves past it.
     barrier: Node | None = None
     since: list[Node] = []
     for node in nodes:
@@ -31,7 +36,7 @@ def dependencies(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
 
 
 def alternating_runs(waits: Dependencies, accelerated: Container[Node]) -> list[list[Node]]:
-    """Take every ready node of one kind, then of the other, until none is left."""
+    """Take every TensorRT node that is ready to run, then every PyTorch one, and so on."""
     nodes = list(waits)
     followers: dict[Node, list[int]] = {node: [] for node in nodes}
     for index, node in enumerate(nodes):
@@ -66,8 +71,9 @@ def alternating_runs(waits: Dependencies, accelerated: Container[Node]) -> list[
 def largest_groups(waits: Dependencies, accelerated: Container[Node]) -> list[list[Node]]:
     """Groups of accelerated nodes, each in turn the largest that closes no cycle.
 
-    A node can join any run between the earliest that its operands allow and the latest that its
-    readers allow. The run with the most candidates takes all it can; that splits the rest in two.
+    Number the TensorRT runs along the graph. A node fits any run from the earliest that its
+    operands allow to the latest that its readers allow. The run that most nodes fit takes them
+    all, and the search repeats on the nodes before it and on those after it.
     """
     groups = []
     pending = [list(waits)]
@@ -104,7 +110,7 @@ def largest_groups(waits: Dependencies, accelerated: Container[Node]) -> list[li
 
 
 def _latest_group(readers: Dependencies, eligible: Container[Node]) -> list[Node]:
-    """Every eligible node that does not reach a later member by way of an outsider."""
+    """The eligible nodes, without any that feeds the group through a node outside it."""
     group: set[Node] = set()
     blocked: set[Node] = set()
     for node in reversed(list(readers)):
@@ -114,7 +120,7 @@ def _latest_group(readers: Dependencies, eligible: Container[Node]) -> list[Node
             group.add(node)
         elif not group.isdisjoint(readers[node]):
             blocked.add(node)
-    # A getitem stays with its op.
+    # A getitem must be in the same group as the op whose result it picks.
     return [n for n in readers if n in group and (not graphs.is_getitem(n) or n.args[0] in group)]
 
 

@@ -1,4 +1,10 @@
-"""Moves groups of nodes into child modules."""
+"""Moves groups of nodes into child modules.
+
+torch.fx's `split_module` is as fast (0.6 s for 3,000 ops, against 0.7 s), but its result does not
+fit. It passes weights to a child as arguments, where an engine needs them as constants. It also
+puts every node in some child, where size arithmetic and the global partitioner's PyTorch ops must
+stay in the parent.
+"""
 
 import graphlib
 import heapq
@@ -48,7 +54,7 @@ def outline(
 def _schedule(
     source: Graph, group_of: Mapping[Node, Sequence[Node]], waits: Dependencies
 ) -> list[Node]:
-    """The loose nodes and each group's first node, as near to their original order as can be."""
+    """Each ungrouped node and each group's first node, in nearly their original order."""
     nodes = list(source.nodes)
     position = {node: index for index, node in enumerate(nodes)}
     unit = {node: position[group_of.get(node, [node])[0]] for node in nodes}
@@ -75,7 +81,7 @@ def _extract(
         dict.fromkeys(n for node in group for n in node.all_input_nodes if n not in members)
     )
     inputs = [node for node in outside if node.op != "get_attr"]
-    # An engine reads its symbols off its inputs' shapes, and is passed those that it cannot.
+    # An engine reads symbolic sizes from its inputs' shapes. Any others become extra inputs.
     shown = set(symbols.expressions_in(graphs.value(inputs)))
     needed = symbols.symbols_in(graphs.value([*inputs, *group]))
     inputs += [node for symbol, node in symbol_nodes.items() if symbol in needed - shown]

@@ -41,7 +41,7 @@ class SupportSummary:
 
 
 def operations(nodes: Iterable[Node]) -> list[Node]:
-    """The nodes that do work of their own."""
+    """The nodes that compute something: not getitems, size arithmetic or copies of outputs."""
     return [node for node in nodes if _is_call(node) and not graphs.is_getitem(node)]
 
 
@@ -69,7 +69,8 @@ def partition(graph: Graph, settings: Settings) -> tuple[GraphModule, SupportSum
             accelerated.difference_update(group)
             why = f"its group of {size} is below min_block_size={least}"
             reasons.update(dict.fromkeys(group, why))
-    # Last, so that min_block_size does not also evict what lies between the nodes that are placed.
+    # Measured placement is applied last. It cuts segments into small pieces, which min_block_size
+    # would otherwise send to PyTorch too.
     placed = [node for node in nodes if graphs.PLACED in node.meta and node in accelerated]
     accelerated.difference_update(placed)
     reasons.update(dict.fromkeys(placed, "measured faster there"))

@@ -212,7 +212,7 @@ def test_a_spoilt_benchmark_run(path, data):
     spoil(content, data)
     path.write_text(json.dumps(content))
     if run := reads_or_refuses(runs.read, path):
-        assert set(tables.contestants(run.rows)) <= {row.contestant for row in run.rows}
+        assert set(tables.variants(run.rows)) <= {row.variant for row in run.rows}
         scoreboard.write(path.with_name("page.html"), [], [run])
 
 
