@@ -8,7 +8,7 @@ from torch import nn
 
 from refcompiler.testing.cases import Cases, Net, Random
 
-cases = Cases("fusions")
+cases = Cases("fusions", one_frontend=True)
 
 NESTED_REDUCTIONS = {
     "centred-sum": lambda x, y: ((x - x.sum(1, True)) * y).sum(),

@@ -10,7 +10,7 @@ from refcompiler.testing.cases import Case, Cases, Net, Random
 
 from ..common import FLOATS, INTEGERS, quick_if
 
-cases = Cases("dtypes")
+cases = Cases("dtypes", one_frontend=True)
 ALL = (torch.bool, *INTEGERS, *FLOATS)
 
 for left, right in itertools.combinations(ALL, 2):
@@ -154,7 +154,7 @@ for dtype in (float16, bfloat16):
         segments=1,
     )
 
-wide = Cases("64-bit")
+wide = Cases("64-bit", one_frontend=True)
 
 # The large values here change if they pass through int32, and the largest through float64 too.
 LARGE = torch.tensor([2**62 + 1, -(2**61) - 3, 2**53 + 1, 2**31 + 7, -5, 0])

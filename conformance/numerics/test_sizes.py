@@ -5,7 +5,7 @@ import torch.nn.functional as F
 
 from refcompiler.testing.cases import Cases, Random
 
-cases = Cases("sizes")
+cases = Cases("sizes", one_frontend=True)
 LONG = 70_001  # odd, and beyond 16 bits
 
 ON_A_LONG_AXIS = {

@@ -7,7 +7,7 @@ from refcompiler.testing.cases import Cases, Random
 
 from ..common import INF, NAN
 
-cases = Cases("arguments")
+cases = Cases("arguments", one_frontend=True)
 
 
 def family(table, *inputs):

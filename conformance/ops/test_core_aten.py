@@ -6,7 +6,7 @@ from refcompiler.testing.cases import Cases, Random
 
 from . import aten_calls
 
-cases = Cases("core-aten")
+cases = Cases("core-aten", one_frontend=True)
 
 for name, op in aten_calls.core_overloads().items():
     if aten_calls.why_not_inference(name):

@@ -10,7 +10,7 @@ from refcompiler.testing.cases import Cases, Net, Random
 
 from ..common import FLOATS, INF, quick_if
 
-cases = Cases("layers")
+cases = Cases("layers", one_frontend=True)
 
 
 def conv_norm(dimensions, **arguments):

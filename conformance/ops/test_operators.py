@@ -7,7 +7,7 @@ from refcompiler.testing.cases import Cases, Random
 
 from ..common import FLOATS, INF, INTEGERS, NAN, quick_if
 
-cases = Cases("operators")
+cases = Cases("operators", one_frontend=True)
 QUICK = {"add", "gelu", "clamp", "ge", "mean", "softmax", "matmul", "slice", "cat", "embedding"}
 
 

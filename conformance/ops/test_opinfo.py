@@ -12,7 +12,7 @@ from refcompiler.testing.cases import Case, Cases
 
 from . import opinfo_index
 
-cases = Cases("opinfo")
+cases = Cases("opinfo", one_frontend=True)
 
 
 def uninitialised(sample):

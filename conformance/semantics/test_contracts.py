@@ -126,6 +126,18 @@ class ChangingWeights(Contract):
         torch.optim.SGD(self.model.parameters(), lr=0.5, fused=True).step()
         self.assert_agrees(compiled, self.model, self.x)
 
+    def test_written_through_data(self):
+        """As when an adapter such as LoRA is merged or swapped."""
+        compiled = self.warmed_up()
+        self.model.conv.weight.data += 0.5
+        self.assert_agrees(compiled, self.model, self.x)
+
+    def test_running_statistics_updated_by_a_function(self):
+        compiled, norm = self.warmed_up(), self.model.norm
+        batch = self.model.conv(self.x) + 5
+        nn.functional.batch_norm(batch, norm.running_mean, norm.running_var, training=True)
+        self.assert_agrees(compiled, self.model, self.x)
+
     def test_written_through_data_when_not_frozen(self):
         compiled = self.warmed_up(freeze_weights=False)
         self.model.conv.weight.data.mul_(-2)

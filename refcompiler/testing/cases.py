@@ -117,6 +117,13 @@ class Case:
     may_fall_back: bool = False  # other ops may run in PyTorch too
     needs: Collection[str] = ()  # optional packages, without which it is skipped
     link: str = ""  # the public bug report that it is modelled on
+    # It checks ops and not capture, so by default only the backend's first frontend runs it.
+    one_frontend: bool = False
+    # Its calls differ in Python values, shapes or strides, which only `torch.compile` can follow.
+    recompiles: bool = False
+    # The model's casts must round as written. The oracle then allows no error for their dtypes.
+    exact_casts: bool = False
+    training: bool = False  # the model is in training mode, and its gradients are checked too
 
     @property
     def leaves(self) -> list[Any]:
@@ -133,16 +140,18 @@ class Case:
     def build(self, device: torch.device) -> nn.Module:
         """A new module, with the same weights each time."""
         if not isinstance(self.model, Net):
-            return _Function(self.model).eval()
+            return _Function(self.model).train(self.training)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self.seed)
             module = self.model.build()
             for part in module.modules():
                 _randomize_norm(part)
-        return module.eval().to(device, self.model.dtype)
+        return module.train(self.training).to(device, self.model.dtype)
 
-    def calls(self, device: torch.device) -> list[tuple[tuple[Any, ...], dict[str, Any]]]:
-        """New arguments for each call, with the same values each time.
+    def calls(
+        self, device: torch.device, count: int | None = None
+    ) -> list[tuple[tuple[Any, ...], dict[str, Any]]]:
+        """New arguments for each call, or for the first `count`, with the same values each time.
 
         The first shape is used three times, since a backend may record a call and replay it later.
         """
@@ -159,7 +168,7 @@ class Case:
         others = [(self.args, point) for point in ("min", "max") if self.is_dynamic]
         others += [(args, "opt") for args in self.more]
         first = (self.args, "opt")
-        return [draw(*call) for call in (first, first, *others, first)]
+        return [draw(*call) for call in (first, first, *others, first)[:count]]
 
 
 def _randomize_norm(module: nn.Module) -> None:
@@ -179,24 +188,34 @@ class Deferred:
     id: str
     tier: str
     make: Callable[[str, torch.device], Case]  # takes the case id and the device
+    training: bool = False
 
 
 class Cases:
     """The cases whose ids start with `area/`. The plugin collects each instance in a module."""
 
-    def __init__(self, area: str) -> None:
-        self.area = area
+    def __init__(self, area: str, one_frontend: bool = False) -> None:
+        """`one_frontend` is set on each of its cases, except those of the quick tier."""
+        self.area, self._one_frontend = area, one_frontend
         self.by_id: dict[str, Case | Deferred] = {}
 
     def add(self, name: str, model: Net | Callable[..., Any], *args: Any, **fields: Any) -> None:
         self._keep(Case(f"{self.area}/{name}".replace("torch.", ""), model, args, **fields))
 
-    def defer(self, name: str, make: Callable[[str, torch.device], Case], tier: str) -> None:
-        self._keep(Deferred(f"{self.area}/{name}", tier, make))
+    def defer(
+        self,
+        name: str,
+        make: Callable[[str, torch.device], Case],
+        tier: str,
+        training: bool = False,
+    ) -> None:
+        self._keep(Deferred(f"{self.area}/{name}", tier, make, training))
 
     def get(self, case_id: str, device: torch.device) -> Case:
         case = self.by_id[case_id]
-        return case.make(case_id, device) if isinstance(case, Deferred) else case
+        made = case.make(case_id, device) if isinstance(case, Deferred) else case
+        is_single = self._one_frontend and case.tier != "quick"
+        return dataclasses.replace(made, one_frontend=True) if is_single else made
 
     def _keep(self, case: Case | Deferred) -> None:
         if case.id in self.by_id:

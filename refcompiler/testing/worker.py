@@ -76,7 +76,10 @@ def run_job(job: dict[str, Any], adapter: adapters.Adapter, device: torch.device
         )
     holder = getattr(importlib.import_module(job["module"]), job["holder"])
     if not isinstance(holder, type):
-        return execution.run_case(holder.get(job["name"], device), adapter, device)
+        case = holder.get(job["name"], device)
+        if job.get("all_frontends"):
+            case = dataclasses.replace(case, one_frontend=False)
+        return execution.run_case(case, adapter, device)
     contract = holder(job["name"])
     contract.adapter, contract.device = adapter, device
     torch.manual_seed(0)

@@ -25,6 +25,7 @@ class Request:
     # The spec that each pytree leaf of (args, kwargs) was drawn from.
     specs: Sequence[Any] = ()
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    training: bool = False  # gradients will be asked for, of the arguments and the parameters
 
     def dynamic_specs(self) -> dict[int, Random]:
         """The specs that have a dynamic dimension, keyed by their index in `specs`."""
@@ -67,6 +68,7 @@ class Adapter:
     devices: Collection[str] = ("cpu", "cuda")
     dtypes: Collection[torch.dtype] | None = None  # None: all
     dynamic_shapes = True
+    training = False  # it computes gradients, so the training cases run without `--training`
     reports_segments = False  # it fills in `Placement.segments` and `Placement.fallbacks`
     forced_fallback = False  # it keeps the ops of `torch_executed_ops` in PyTorch
     autocast = False  # it honours `enable_autocast`
@@ -121,6 +123,7 @@ class Eager(Adapter):
     """PyTorch itself. It must pass every case that it does not skip, or the suite is at fault."""
 
     name = "eager"
+    training = True
 
     def compile(self, request: Request) -> Compiled:
         return Compiled(request.module)

@@ -25,6 +25,7 @@ from refcompiler.testing.adapters import (
 )
 from refcompiler.testing.adapters.literals import literal
 from refcompiler.testing.cases import Dynamic
+from refcompiler.testing.outcomes import Refused
 from refcompiler.torch_compat import pytree
 from refcompiler.torch_compile.backend import graphs_run_by
 
@@ -64,6 +65,8 @@ class RefCompiler(Adapter):
         return f"import refcompiler\n\nreturn refcompiler.compile(model, {ir}**{keywords})"
 
     def compile(self, request: Request) -> Compiled:
+        if request.training:
+            raise Refused("refcompiler is for inference only")
         # The run's header and report already name the simulator as the executor.
         warnings.filterwarnings("ignore", SIMULATOR_WARNING)
         options = {**_DEFAULTS, **self.backend_options, **request.options}

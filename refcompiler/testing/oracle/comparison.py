@@ -1,5 +1,6 @@
 """Decides whether results agree with eager PyTorch. docs/conformance.md has the rules."""
 
+import collections
 import contextlib
 import dataclasses
 import itertools
@@ -27,6 +28,7 @@ FLOORS = {
     torch.bfloat16: 2.0**-7,
 }
 _TF32_FLOOR = 2.0**-10
+_MOST_LISTED = 12  # of the other results that are wrong in a call
 _FEW = 32  # smaller results get more noisy runs, since one run's error may be small by luck
 
 
@@ -64,10 +66,12 @@ def record(
         for path, leaf in pytree.tree_flatten_with_path(nest)[0]
     }
     tensors = {name: x for name, x in values.items() if isinstance(x, torch.Tensor)}
+    by_memory = collections.defaultdict(list)
+    for name, x in tensors.items():
+        if x.numel():
+            by_memory[x.untyped_storage().data_ptr()].append(name)
     sharing = frozenset(
-        (first, second)
-        for first, second in itertools.combinations(tensors, 2)
-        if tensors[first].numel() and is_alias(tensors[first], tensors[second])
+        pair for names in by_memory.values() for pair in itertools.combinations(names, 2)
     )
     copies = {name: x.detach().clone() for name, x in tensors.items()}
     return Record({**values, **copies}, repr(pytree.tree_structure(outputs)), sharing), outputs
@@ -90,9 +94,11 @@ class Oracle:
         observe: Callable[..., Any] | None = None,
         output_dtypes: Sequence[torch.dtype | None] | None = None,
         protected: bool = False,
+        exact_casts: bool = False,
     ) -> None:
         self._build, self._calls, self._observe = build, calls, observe
-        recorder = DtypeRecorder()
+        self._exact_casts = exact_casts
+        recorder = DtypeRecorder(exact_casts)
         self.eager = self._run(recorder, widened=False)
         self._autocast = low = _autocast_dtype(options)
         dtypes = recorder.dtypes | ({torch.float32} if options.get("truncate_double") else set())
@@ -118,7 +124,9 @@ class Oracle:
         )
         outputs = [name for name in self.eager[0].values if name.startswith("output")]
         self._dtypes = dict(zip(outputs, output_dtypes, strict=True)) if output_dtypes else {}
-        self.exact = self._run(Float64(), widened=True) if dtypes else self.eager
+        self.exact = (
+            self._run(Float64(None, 0, exact_casts), widened=True) if dtypes else self.eager
+        )
         self._noisy: list[list[Record]] = []
         self.closest: Margin | None = None  # the error nearest its bound, over all checks so far
 
@@ -139,24 +147,17 @@ class Oracle:
         eager = self.eager[index]
         if actual.structure != eager.structure or actual.values.keys() != eager.values.keys():
             raise Wrong(f"the outputs are nested as {actual.structure}, not as {eager.structure}")
-        for name, expected in eager.values.items():
-            got = actual.values[name]
-            # Only under autocast may an output's dtype differ from eager's.
-            promised = self._dtypes.get(name)
-            for wanted in {promised} if self._autocast else {None, promised}:
-                if _kind(got) != _kind(expected, wanted):
-                    whose = "the case promises" if wanted else "eager gives"
-                    raise Wrong(f"{name} is {_kind(got)}, but {whose} {_kind(expected, wanted)}")
-            if isinstance(expected, float):
-                self._check_floats(index, name, _as_tensor(got))
-            elif not isinstance(expected, torch.Tensor):
-                if got != expected:
-                    raise Wrong(f"{name} is {got!r}, but eager gives {expected!r}")
-            elif expected.is_floating_point():
-                self._check_floats(index, name, got)
-            else:
-                rule = f"it must match exactly\n{_kinds(got, expected)}"
-                _raise_if_any(got != expected, name, got, expected, rule)
+        failures = {}
+        for name in eager.values:
+            try:
+                self._check_value(index, name, actual.values[name])
+            except Wrong as wrong:
+                failures[name] = wrong
+        if failures:
+            first, *others = failures
+            listed = "".join(f"\n  also wrong: {name}" for name in others[:_MOST_LISTED])
+            rest = f"\n  and {len(others) - _MOST_LISTED} more" * (len(others) > _MOST_LISTED)
+            raise Wrong(f"{failures[first]}{listed}{rest}")
         # Autocast may insert a cast, which copies, so such outputs need not alias as in eager.
         loose = {
             pair for pair in eager.sharing if self._autocast and any(map(self._dtypes.get, pair))
@@ -164,6 +165,27 @@ class Oracle:
         for first, second in sorted((actual.sharing ^ eager.sharing) - loose):
             verb = "shares" if (first, second) in actual.sharing else "does not share"
             raise Wrong(f"{first} {verb} memory with {second}, unlike in eager")
+
+    def _check_value(self, index: int, name: str, got: Any) -> None:
+        expected = self.eager[index].values[name]
+        # Only under autocast may an output's dtype differ from eager's.
+        promised = self._dtypes.get(name)
+        for wanted in {promised} if self._autocast else {None, promised}:
+            if _kind(got) != _kind(expected, wanted):
+                whose = "the case promises" if wanted else "eager gives"
+                raise Wrong(f"{name} is {_kind(got)}, but {whose} {_kind(expected, wanted)}")
+        if isinstance(expected, float):
+            self._check_floats(index, name, _as_tensor(got))
+        elif not isinstance(expected, torch.Tensor):
+            if got != expected:
+                raise Wrong(f"{name} is {got!r}, but eager gives {expected!r}")
+        elif self.closest is not None and torch.equal(got, expected):
+            return  # eager's own result is always right, and one margin has been noted
+        elif expected.is_floating_point():
+            self._check_floats(index, name, got)
+        else:
+            rule = f"it must match exactly\n{_kinds(got, expected)}"
+            _raise_if_any(got != expected, name, got, expected, rule)
 
     def _check_floats(self, index: int, name: str, got: torch.Tensor) -> None:
         eager, exact = (_as_tensor(run[index].values[name]) for run in (self.eager, self.exact))
@@ -216,7 +238,9 @@ class Oracle:
 
     def _noisy_run(self, sample: int) -> list[Record]:
         if sample == len(self._noisy):
-            self._noisy.append(self._run(Float64(self.precision, sample), widened=True))
+            self._noisy.append(
+                self._run(Float64(self.precision, sample, self._exact_casts), widened=True)
+            )
         return self._noisy[sample]
 
 
@@ -227,10 +251,6 @@ def _autocast_dtype(options: Mapping[str, Any]) -> torch.dtype | None:
     if not (halves or options.get("enable_autocast") or options.get("autocast_tolerance")):
         return None
     return options.get("autocast_low_precision_type") or [*halves, torch.float16][0]
-
-
-def is_alias(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
 
 
 @contextlib.contextmanager

@@ -64,8 +64,9 @@ SOFTMAXES = _names(
     _log_softmax_backward_data
     """
 )
-# These subtract a mean from each element, which magnifies any error in that mean.
-CENTRING_NORMS = _names("layer_norm native_layer_norm group_norm native_group_norm")
+_CENTRING_NORMS = _names("layer_norm native_layer_norm group_norm native_group_norm")
+# Their sixth argument says whether they use the batch's own statistics. Instance norm calls them.
+_BATCH_NORMS = _names("native_batch_norm cudnn_batch_norm miopen_batch_norm")
 _OTHER_NORMS = _names(
     """
     norm linalg_norm linalg_vector_norm linalg_matrix_norm _foreach_norm rms_norm _fused_rms_norm
@@ -84,7 +85,12 @@ _LOSSES = _names(
     soft_margin_loss _ctc_loss_backward
     """
 )
-CONTAIN_A_SUM = SOFTMAXES | CENTRING_NORMS | _OTHER_NORMS | _LOSSES | {"logsumexp"}
+CONTAIN_A_SUM = SOFTMAXES | _CENTRING_NORMS | _OTHER_NORMS | _LOSSES | {"logsumexp"}
+
+
+def subtracts_its_mean(name: str, args: Any) -> bool:
+    """Whether an op subtracts a mean that it has summed, which magnifies the error of that sum."""
+    return name in _CENTRING_NORMS or (name in _BATCH_NORMS and args[5])
 
 
 def name_of(op: Any) -> str:

@@ -12,6 +12,7 @@ from refcompiler.testing.oracle import op_kinds
 from refcompiler.torch_compat import OpOverload, TorchDispatchMode, pytree, schema
 
 FLOAT32_ROUNDOFF = 2.0**-24
+_CAST = torch.ops.aten._to_copy.default
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,20 +34,25 @@ class DtypeRecorder(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
+    def __init__(self, exact_casts: bool = False) -> None:
         super().__init__()
+        self.exact_casts = exact_casts
         self.dtypes: set[torch.dtype] = set()
         self.has_matmul = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         self.has_matmul |= op_kinds.name_of(func) in op_kinds.MATMULS
-        self.dtypes.update(x.dtype for x in pytree.tree_leaves((args, result)) if _is_float(x))
+        if not self.exact_casts:
+            rounded = pytree.tree_leaves((args, result))
+        else:  # only what is computed can be inexact: not an input, a view or a cast
+            rounded = [] if func is _CAST or is_view(func) else pytree.tree_leaves(result)
+        self.dtypes.update(x.dtype for x in rounded if _is_float(x))
         return result
 
 
 class Float64(TorchDispatchMode):
-    """Computes everything in float64, the model's own casts included.
+    """Computes everything in float64, the model's own casts included unless `exact_casts`.
 
     Given `noise`, it also perturbs the operands and the result of each sum and matmul, as rounding
     to that precision would. The outputs then show how much the model magnifies rounding errors.
@@ -54,12 +60,16 @@ class Float64(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, noise: Precision | None = None, seed: int = 0) -> None:
+    def __init__(
+        self, noise: Precision | None = None, seed: int = 0, exact_casts: bool = False
+    ) -> None:
         super().__init__()
-        self.noise = noise
+        self.noise, self.exact_casts = noise, exact_casts
         self.generator = torch.Generator().manual_seed(seed)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.exact_casts and func is _CAST:
+            return widen(func(*args, **kwargs))
         args, kwargs = pytree.tree_map(widen, (args, kwargs or {}))
         name = op_kinds.name_of(func)
         is_matmul = name in op_kinds.MATMULS
@@ -67,7 +77,10 @@ class Float64(TorchDispatchMode):
         if not (self.noise and _only_computes(func)):
             return pytree.tree_map(widen, func(*args, **kwargs))
         disturbs = sums or self.noise.every_op
-        result = func(*self._disturb(args, name, is_matmul, sums) if disturbs else args, **kwargs)
+        centres = op_kinds.subtracts_its_mean(name, args)
+        # Such a norm runs again below, and must update its running statistics only then.
+        given = pytree.tree_map_only(torch.Tensor, torch.clone, args) if centres else args
+        result = func(*self._disturb(given, name, is_matmul, sums) if disturbs else given, **kwargs)
         if (sums or name in op_kinds.CONTAIN_A_SUM) and any(map(_is_float, args)):
             # Perturb the result too: over terms of one sign, the operands' noise averages out, but
             # the rounding error of the running sum does not.
@@ -75,7 +88,7 @@ class Float64(TorchDispatchMode):
             size = min(self.noise.roundoff, FLOAT32_ROUNDOFF) * math.sqrt(terms) / 2
             if is_matmul and self.noise.half_accumulation:
                 size = _half_sum_noise(terms)
-            if name in op_kinds.CENTRING_NORMS:  # subtracting the mean magnifies its error
+            if centres:  # subtracting the mean magnifies its error
                 result = func(self._jitter(args[0], size), *args[1:], **kwargs)
             result = pytree.tree_map_only(_is_float, lambda x: self._jitter(x, size), result)
         return pytree.tree_map(widen, result)

@@ -42,6 +42,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--device", help="cpu, cuda or cuda:N (default: the GPUs, if there are any)")
     add("--shard", metavar="I/N", help="run only the Ith of N parts, counting from 1")
     add("--tier", choices=TIERS, default="standard", help="how many cases (default: standard)")
+    add(
+        "--training", action="store_true", help="also check gradients, as if the backend claimed to"
+    )
+    add(
+        "--all-frontends",
+        action="store_true",
+        help="run the cases of single ops through every frontend",
+    )
     add("--report-json", type=Path, metavar="PATH", help="write each case's outcome here")
     add(
         "--expectations",
@@ -92,11 +100,12 @@ def pytest_pycollect_makeitem(collector: pytest.Collector, name: str) -> Any:
         return None
     tiers = TIERS[: TIERS.index(collector.config.getoption("tier")) + 1]
     # A case that is named on the command line runs whatever its tier.
+    trains = collector.config.getoption("training") or target_of(collector.config).adapter.training
     named = {argument.partition("::")[2] for argument in collector.config.args}
     return [
         CaseItem.from_parent(collector, name=entry.id, job=entry.job)
         for entry in entries
-        if entry.tier in tiers or entry.id in named
+        if (entry.tier in tiers and (trains or not entry.training)) or entry.id in named
     ]
 
 
@@ -131,8 +140,9 @@ class CaseItem(pytest.Item):
 
     def runtest(self) -> None:
         config, started = self.config, time.monotonic()
+        job = {**self.job, "all_frontends": config.getoption("all_frontends")}
         try:
-            result, output = config.stash[_WORKER].run(self.job, config.getoption("case_timeout"))
+            result, output = config.stash[_WORKER].run(job, config.getoption("case_timeout"))
         except WorkerError as error:
             pytest.exit(str(error), pytest.ExitCode.INTERNAL_ERROR)
         expected = config.stash[_EXPECTED].of(self.suite)
@@ -163,6 +173,7 @@ class CaseItem(pytest.Item):
         # `refcompiler conformance` passes the plugin as an argument; plain pytest uses conftest.py.
         is_ours = catalog.PLUGIN in self.config.invocation_params.args
         program = ["refcompiler", "conformance"] if is_ours else ["pytest"]
+        known += ["--all-frontends"] * self.config.getoption("all_frontends")
         rerun = f"Rerun: {shlex.join([*program, *words, *known])}"
         if not outcome.is_fault or self.job["name"] != self.name:  # a `Contract` cannot be shrunk
             return rerun

@@ -21,21 +21,22 @@ class Entry(NamedTuple):
     id: str
     tier: str
     job: dict[str, str]  # how a worker finds it
+    training: bool
 
 
 def entries_of(module: ModuleType, name: str) -> list[Entry] | None:
     """The cases in a module attribute, or None unless it is a `Cases` or a `Contract` subclass."""
     holder = getattr(module, name, None)
     if isinstance(holder, Cases):
-        cases = [(case.id, case.id, case.tier) for case in holder.by_id.values()]
+        cases = [(case.id, case.id, case.tier, case.training) for case in holder.by_id.values()]
     elif isinstance(holder, type) and issubclass(holder, Contract):
         tests = [m for m in vars(holder) if m.startswith("test_") and callable(getattr(holder, m))]
-        cases = [(f"{holder.area}/{m.removeprefix('test_')}", m, holder.tier) for m in tests]
+        cases = [(f"{holder.area}/{m.removeprefix('test_')}", m, holder.tier, False) for m in tests]
     else:
         return None
     return [
-        Entry(case_id, tier, {"module": module.__name__, "holder": name, "name": key})
-        for case_id, key, tier in cases
+        Entry(case_id, tier, {"module": module.__name__, "holder": name, "name": key}, training)
+        for case_id, key, tier, training in cases
     ]
 
 

@@ -5,7 +5,7 @@ import functools
 import importlib
 import traceback
 import unittest
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -22,6 +22,7 @@ from refcompiler.testing.adapters import (
     Request,
 )
 from refcompiler.testing.cases import Case, Dynamic, Guarded, Net, Random
+from refcompiler.testing.gradients import WithGradients, requiring_gradients
 from refcompiler.testing.oracle.comparison import Oracle, identical, record
 from refcompiler.testing.outcomes import FellBack, Outcome, Refused, Result, Wrong, causes
 from refcompiler.torch_compat import pytree
@@ -29,11 +30,9 @@ from refcompiler.torch_compat import pytree
 
 def run_case(case: Case, adapter: Adapter, device: torch.device, only_frontend: str = "") -> Result:
     """Run the case through each of the backend's frontends, and return the worst result."""
-    frontends = [only_frontend] if only_frontend else adapter.doors
-    frontends = [
-        frontend for frontend in frontends if frontend == TORCH_COMPILE or not case.breaks_graph
-    ]
-    if reason := unclaimed(case, adapter) or (not frontends and "graph breaks"):
+    frontends = [only_frontend] if only_frontend else _frontends(case, adapter)
+    missing = "graph breaks" if case.breaks_graph else "recompilation"
+    if reason := unclaimed(case, adapter) or (not frontends and missing):
         return Result(Outcome.SKIPPED, f"{adapter.name} does not claim {reason}")
     for package in case.needs:
         try:
@@ -57,9 +56,15 @@ def run_case(case: Case, adapter: Adapter, device: torch.device, only_frontend: 
     )
 
 
+def _frontends(case: Case, adapter: Adapter) -> Sequence[str]:
+    if case.breaks_graph or case.recompiles:
+        return [frontend for frontend in adapter.doors if frontend == TORCH_COMPILE]
+    return adapter.doors[:1] if case.one_frontend else adapter.doors
+
+
 def oracle_for(case: Case, adapter: Adapter, device: torch.device) -> Oracle:
     return Oracle(
-        lambda: case.build(device),
+        lambda: WithGradients(case.build(device)) if case.training else case.build(device),
         lambda: case.calls(device),
         options={**adapter.backend_options, **case.options},
         tf32=adapter.tf32,
@@ -67,6 +72,7 @@ def oracle_for(case: Case, adapter: Adapter, device: torch.device) -> Oracle:
         observe=case.observe,
         output_dtypes=case.output_dtypes,
         protected=case.protected,
+        exact_casts=case.exact_casts,
     )
 
 
@@ -139,8 +145,13 @@ def _check_frontend(
     """Compile through one frontend and check the results. Raises `Wrong` or `FellBack`."""
     module = case.build(device)
     weights = {name: tensor.clone() for name, tensor in module.state_dict().items()}
-    args, kwargs = case.calls(device)[0]
-    compiled = adapter.compile(Request(frontend, module, args, kwargs, case.leaves, case.options))
+    [call] = case.calls(device, count=1)
+    args, kwargs = requiring_gradients(call) if case.training else call
+    request = Request(frontend, module, args, kwargs, case.leaves, case.options, case.training)
+    with torch.set_grad_enabled(case.training):
+        compiled = adapter.compile(request)
+    if case.training:
+        compiled = Compiled(WithGradients(module, compiled.run), compiled.placement)
     for name, tensor in module.state_dict().items():
         if name not in weights or not _unchanged(tensor, weights[name]):
             raise Wrong(f"compiling changed {name} in the caller's module")
@@ -189,7 +200,7 @@ def check_calls(
 
 def _unchanged(now: torch.Tensor, before: torch.Tensor) -> bool:
     same_kind = (now.dtype, now.shape, now.device) == (before.dtype, before.shape, before.device)
-    return same_kind and bool(identical(now, before).all())
+    return same_kind and (torch.equal(now, before) or bool(identical(now, before).all()))
 
 
 def _check_placement(case: Case, frontend: str, placement: Placement) -> None:

@@ -43,7 +43,7 @@ def shrink_case(name: str, target: Target, path: Path, timeout: float, seconds: 
     if not isinstance(holder, Cases):
         raise CannotShrink(f"{entry.id} is a test of several steps, with no one graph to shrink")
     with contextlib.closing(target.worker()) as worker:
-        failure = worker.run(entry.job, timeout)[0]
+        failure = worker.run({**entry.job, "all_frontends": True}, timeout)[0]
         print(f"{entry.id}: {failure.outcome.value} {_headline(failure)}")
         if not (failure.outcome.is_fault or failure.outcome is Outcome.UNSUPPORTED):
             raise CannotShrink(

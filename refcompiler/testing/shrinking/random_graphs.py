@@ -1,16 +1,25 @@
-"""Seeded random programs, on which a correct backend must agree with eager."""
+"""Seeded random programs, on which a correct backend must agree with eager.
 
+They vary along the same axes as the suite's cases: fusion patterns and their near misses, in-place
+ops, the layouts of the inputs, and shapes that change between calls.
+"""
+
+import dataclasses
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
-from refcompiler.testing.shrinking.program import Program, Step
+from refcompiler.testing.shrinking import patterns
+from refcompiler.testing.shrinking.program import Program, Step, copy
+from refcompiler.testing.templates.operands import LAYOUTS, laid_out
 
-_IMPORTS = {"F": "import torch.nn.functional as F"}
 _SIZES = (1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 33)
 _MOST_ELEMENTS = 20_000
+_CPU = torch.device("cpu")
+_MOST_TRIES = 500
+_SHARE_WITH_PATTERN = _SHARE_WITH_NEW_SHAPE = 0.35
 _LARGEST = 300  # beyond it float16 soon overflows
 
 # In a template, x and y are earlier values, d and e dimensions of x, and n a small number.
@@ -29,6 +38,11 @@ DISCONTINUOUS = """
     torch.where({x} > {y}, {x}, -{y}) | {x}.masked_fill({y} <= 0, {n}) | {x}.floor() | {x}.sign()
     {x}.gather({d}, {y}.argmax({d}, True)) | {x}.gather({d}, {y}.argsort(dim={d}, stable=True))
     ({x} >= {y}).to({x}.dtype)
+"""
+# These write to x, and so to whatever it views. They round nothing, so exact values stay exact.
+IN_PLACE = """
+    {x}.neg_() | {x}.clamp_(-1, {n}) | {x}.narrow({d}, 0, 1).mul_(2) | {x}.select({d}, -1).abs_()
+    {x}[..., 1:].copy_({x}[..., :-1].clone()) | {x}.copy_({x}.flip({d})) | {x}[..., ::2].fill_({n})
 """
 INTEGER = """
     {x} // ({y}.abs() + 1) | {x} % -{n} | torch.div({x}, -{n}, rounding_mode='trunc') | {x} ^ {y}
@@ -69,6 +83,7 @@ def _split(text: str) -> list[str]:
 _FAMILIES = [
     _Family(_split(EXACT), 4, lambda x, exact: True, is_exact=True),
     _Family(_split(DISCONTINUOUS), 1, lambda x, exact: exact, is_exact=True),
+    _Family(_split(IN_PLACE), 2, lambda x, exact: True, is_exact=True),
     _Family(_split(INTEGER), 3, lambda x, exact: not x.is_floating_point()),
     _Family(_split(ARITHMETIC), 4, lambda x, exact: True),
     _Family(_split(FLOAT), 4, lambda x, exact: x.is_floating_point()),
@@ -87,13 +102,29 @@ def generate(seed: int, device: torch.device, dtypes: list[torch.dtype]) -> Prog
 
     shape = [draw.choice(_SIZES[:9]) for _ in range(draw.choice((1, 2, 3, 3, 4, 4, 4)))]
     shape[-1] = draw.choice(_SIZES)
-    inputs = {name: tensor(*shape, dtype=dtype) for name in ("a", "b")}
-    values, exact = dict(inputs), set(inputs)
-    steps: list[Step] = []
-    weights: dict[str, torch.Tensor] = {}
-    length = draw.randint(3, 10)
-    while len(steps) < length:
-        x, y = list(values)[-draw.choice((1, 1, 1, 2))], draw.choice(list(values))
+    layouts = {name: draw.choice([None] * len(LAYOUTS) + [*LAYOUTS]) for name in ("in0", "in1")}
+    pattern = patterns.draw(draw, dtype) if draw.random() < _SHARE_WITH_PATTERN else None
+
+    def arguments(shape: list[int]) -> dict[str, torch.Tensor]:
+        found = {}
+        for name, layout in layouts.items():
+            dense, view = laid_out(tuple(shape), layout)
+            found[name] = eval(f"x{view}", {"x": tensor(*dense, dtype=dtype)})
+        return {**found, **(pattern.arguments(generator) if pattern else {})}
+
+    calls = [arguments(shape), arguments(shape)]
+    steps = list(pattern.steps) if pattern else []
+    weights = pattern.weights(generator) if pattern else {}
+    made = Program(steps, [], calls[:1], weights, patterns.definitions(_CPU)).evaluate()[0]
+    # The steps that follow work on copies, since some write to their operands.
+    values = {name: copy(x) for name, x in made.items() if name not in weights and _is_usable(x)}
+    exact = set(layouts)
+    values = values or {"in0": copy(made["in0"])}
+    length = len(steps) + draw.randint(3, 10) // (2 if pattern else 1)
+    for _ in range(_MOST_TRIES):
+        if len(steps) == length:
+            break
+        x, y = list(values)[-draw.choice((1, 1, 1, 2)) % len(values)], draw.choice(list(values))
         family = draw.choices(_FAMILIES, [family.weight for family in _FAMILIES])[0]
         template, operand, name = draw.choice(family.templates), values[x], f"v{len(steps)}"
         are_exact = x in exact and (y in exact or "{y}" not in template)
@@ -116,23 +147,55 @@ def generate(seed: int, device: torch.device, dtypes: list[torch.dtype]) -> Prog
             weights.update(new)
             if (family.is_exact and are_exact) or not result.is_floating_point():
                 exact.add(name)
-    calls = [inputs, {name: tensor(*shape, dtype=dtype) for name in inputs}]
-    whole = Program(
-        steps, [], [_to(call, device) for call in calls], _to(weights, device), _IMPORTS
-    )
-    values_by_call = [{**values, **whole.weights, **call} for call in whole.calls]
-    return whole.keeping(steps, values_by_call)
+    program = Program(steps, [], calls, weights, patterns.definitions(_CPU))
+    if draw.random() < _SHARE_WITH_NEW_SHAPE:
+        # Some steps fix a size, so look for a dimension that may grow.
+        for dim in draw.sample(range(len(shape)), len(shape)):
+            grown = arguments([size + 3 * (axis == dim) for axis, size in enumerate(shape)])
+            longer = dataclasses.replace(program, calls=[*calls, grown])
+            if shape[dim] > 1 and _runs(longer):
+                program = longer
+                break
+    program = program.keeping(steps, [{**values, **made, **call} for call in program.calls])
+    imports = {name: patterns.definitions(device)[name] for name in program.imports}
+    calls = [_to(call, device) for call in program.calls]
+    return Program(steps, program.outputs, calls, _to(program.weights, device), imports)
+
+
+def _runs(program: Program) -> bool:
+    try:
+        program.evaluate()
+    except (RuntimeError, ValueError, IndexError):
+        return False
+    return True
 
 
 def _usable_result(step: Step, values: dict[str, Any]) -> torch.Tensor | None:
     """The step's result, or None if it raises or its size or magnitude is out of range."""
+    scope = {"torch": torch, "F": torch.nn.functional}
     try:
-        result = eval(step.expression, {"torch": torch, "F": torch.nn.functional, **values})
+        # First on copies, so that a step which is then refused has written to nothing.
+        trial = eval(
+            step.expression,
+            {**scope, **{name: copy(values[name]) for name in step.reads & values.keys()}},
+        )
     except (RuntimeError, ValueError, IndexError, TypeError):
         return None
-    is_sized = result.dim() > 0 and 0 < result.numel() <= _MOST_ELEMENTS and result.dim() <= 5
-    return result if is_sized and 0.01 < result.abs().max() <= _LARGEST else None
+    return eval(step.expression, {**scope, **values}) if _is_usable(trial) else None
 
 
-def _to(tensors: dict[str, torch.Tensor], device: torch.device) -> dict[str, torch.Tensor]:
-    return {name: tensor.to(device) for name, tensor in tensors.items()}
+def _is_usable(x: Any) -> bool:
+    if not isinstance(x, torch.Tensor) or x.dtype == torch.bool:
+        return False
+    is_sized = 0 < x.dim() <= 5 and 0 < x.numel() <= _MOST_ELEMENTS
+    return is_sized and bool(0.01 < x.abs().max() <= _LARGEST)
+
+
+def _to(tensors: Mapping[str, torch.Tensor], device: torch.device) -> dict[str, torch.Tensor]:
+    """Move each tensor with its whole storage, so that it keeps its strides and offset."""
+
+    def moved(x: torch.Tensor) -> torch.Tensor:
+        storage = x.as_strided([x.untyped_storage().nbytes() // x.itemsize], [1], 0).to(device)
+        return storage.as_strided(x.shape, x.stride(), x.storage_offset())
+
+    return {name: moved(x) for name, x in tensors.items()}

@@ -214,8 +214,10 @@ class _ScriptCase(Case):
     def build(self, device: torch.device) -> nn.Module:
         return self.model().eval()  # type: ignore[operator]
 
-    def calls(self, device: torch.device) -> list[tuple[tuple[Any, ...], dict[str, Any]]]:
-        return [(args, {}) for args in self.draw()]
+    def calls(
+        self, device: torch.device, count: int | None = None
+    ) -> list[tuple[tuple[Any, ...], dict[str, Any]]]:
+        return [(args, {}) for args in self.draw()[:count]]
 
 
 def case_in(path: Path) -> Case:

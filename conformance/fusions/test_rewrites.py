@@ -1,0 +1,35 @@
+"""The patterns that compilers rewrite, and each single change that makes the rewrite illegal."""
+
+from pathlib import Path
+
+import torch
+
+from refcompiler.testing.cases import Cases
+from refcompiler.testing.templates import bundles, parsing
+from refcompiler.testing.templates.bundles import Axis
+from refcompiler.testing.templates.programs import VIEW_LAYOUTS, Setting
+
+cases = Cases("rewrites", one_frontend=True)
+TEMPLATES = parsing.read(Path(__file__).with_name("templates"))
+
+VALUES = ("normal", "negative", "positive", "ties")
+NEAR_MISSES = Axis(values=VALUES, changes=True, other_readers=True)
+LAYOUTS = Axis([Setting(layout=name) for name in VIEW_LAYOUTS])
+SPECIAL = Axis(values=("nan", "infinite"), changes=True)
+
+
+def in_dtypes(*dtypes, values=VALUES):
+    return Axis([Setting(dtype) for dtype in dtypes], values, changes=True)
+
+
+for template in TEMPLATES:
+    bundles.add(cases, template, "float32", NEAR_MISSES)
+    bundles.add(cases, template, "layouts", LAYOUTS, "full")
+    if "special" in template.flags:
+        bundles.add(cases, template, "special", SPECIAL)
+    if "integers" in template.flags:
+        values = ("normal", "negative", "wide")
+        bundles.add(cases, template, "integers", in_dtypes(torch.int64, torch.uint8, values=values))
+    if "float32_only" not in template.flags:
+        for dtype in ("float16", "bfloat16"):
+            bundles.add(cases, template, dtype, in_dtypes(getattr(torch, dtype)), "full")

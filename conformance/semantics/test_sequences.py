@@ -1,0 +1,18 @@
+"""Programs in which order matters: in-place ops, views, state, and what changes between calls."""
+
+from pathlib import Path
+
+import torch
+
+from refcompiler.testing.cases import Cases
+from refcompiler.testing.templates import bundles, parsing
+from refcompiler.testing.templates.bundles import Axis
+from refcompiler.testing.templates.programs import Setting
+
+cases = Cases("sequences")
+TEMPLATES = parsing.read(Path(__file__).with_name("templates"))
+
+for template in TEMPLATES:
+    bundles.add(cases, template, "float32", Axis(changes=True))
+    if "integers" in template.flags:
+        bundles.add(cases, template, "int64", Axis([Setting(torch.int64)], changes=True), "full")

@@ -1,0 +1,1 @@
+"""Gradients. These run with `--training`, or for an adapter that claims `training`."""

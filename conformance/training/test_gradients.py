@@ -1,0 +1,70 @@
+"""The gradients of inputs and weights, for single ops, rewritten patterns and small models."""
+
+import dataclasses
+import functools
+import unittest
+
+import torch
+
+from refcompiler.testing import opinfo
+from refcompiler.testing.cases import Cases, Dynamic, Net, Random
+from refcompiler.testing.templates import bundles
+from refcompiler.testing.templates.bundles import Axis
+from refcompiler.testing.templates.programs import Setting
+
+from ..fusions import test_rewrites
+from ..models.test_models import MODELS
+from ..ops import opinfo_index, test_operands, test_opinfo
+from ..semantics import test_sequences
+
+cases = Cases("training")
+
+QUICK = {"linear", "layer-norm", "softmax", "activations", "attention-scale"}
+# Ties and zeros are where a derivative has a convention to follow.
+ONE_OP = Axis(values=("normal", "ties"), changes=True, training=True)
+PATTERN = Axis(changes=True, training=True)
+STRIDED = Axis(
+    [Setting(layout="transposed"), Setting(layout="expanded"), Setting(size=67)], training=True
+)
+
+for templates, axes in (
+    (test_operands.TEMPLATES, {"operands": ONE_OP, "layouts": STRIDED}),
+    (test_operands.ARGUMENTS, {"arguments": PATTERN}),
+    (test_rewrites.TEMPLATES, {"rewrites": PATTERN}),
+    (test_sequences.TEMPLATES, {"sequences": PATTERN}),
+):
+    for template in templates:
+        for name, axis in axes.items() if "no_gradients" not in template.flags else ():
+            tier = "full" if axis is STRIDED else "quick" if template.name in QUICK else "standard"
+            bundles.add(cases, template, name, axis, tier)
+
+for name, (build, inputs) in MODELS.items():
+    tier = "quick" if name == "gpt2" else "standard"
+    cases.add(f"models/{name}", Net(build), inputs(torch.float32, False), tier=tier, training=True)
+cases.add(
+    "models/dynamic-batch",
+    Net(lambda: torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8))),
+    Random(Dynamic(3, 5, 9), 8),
+    training=True,
+)
+
+
+def differentiated(op_name, name, case_id, device):
+    case = test_opinfo.make(op_name, "float32", name, case_id, device)
+    if case.observe or not opinfo.database()[op_name].supports_autograd:
+        raise unittest.SkipTest("its result has no gradient, or is partly unspecified")
+    case = dataclasses.replace(case, training=True)
+    if why := bundles.why_eager_rejects(case, device):
+        raise unittest.SkipTest(f"eager cannot differentiate it: {why}")
+    return case
+
+
+for op_name, by_dtype in opinfo_index.read()[1].items():
+    usual = test_opinfo.standard(op_name, by_dtype)
+    for name in by_dtype.get("float32", ()):
+        cases.defer(
+            f"opinfo/{op_name.replace('nn.functional.', 'F.')}/{name}",
+            functools.partial(differentiated, op_name, name),
+            "standard" if ("float32", name) in usual else "full",
+            training=True,
+        )

@@ -1,0 +1,146 @@
+"""Measures what share of a set of broken backends the suite catches.
+
+    python -m tools.mutation_score tests.broken_backends [-j 2] [--tier standard] [--training]
+
+The module has `MUTANTS`, a dict of `torch.compile` backends or adapters, each of which is also an
+attribute of the module under its name. A mutant may have these attributes:
+
+    ops       names of ATen ops, such as {"cat"}. It runs only on the cases in which eager calls
+              one of them. Without it, it runs on every case.
+    training  true if its fault is in gradients. It then runs only on the training cases.
+
+A mutant is caught by the first case whose outcome is `wrong`. An exception does not count, since it
+may be the mutant's own mistake. The command exits with 1 if any mutant survives.
+"""
+
+import argparse
+import contextlib
+import importlib
+import json
+import sys
+import unittest
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from refcompiler.storage.container import digest
+from refcompiler.testing.cases import TIERS, Cases
+from refcompiler.testing.gradients import WithGradients
+from refcompiler.testing.oracle.op_kinds import name_of
+from refcompiler.testing.outcomes import Outcome
+from refcompiler.testing.runner import catalog
+from refcompiler.testing.runner.isolation import Worker
+from refcompiler.torch_compat import TorchDispatchMode
+
+CPU = torch.device("cpu")
+SUITE = catalog.suite_folder()
+CACHE = SUITE.parent / ".pytest_cache" / "ops_by_case.json"
+
+
+class OpRecorder(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self):
+        super().__init__()
+        self.counts = {}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.counts[name_of(op)] = self.counts.get(name_of(op), 0) + 1
+        return op(*args, **kwargs or {})
+
+
+def case_of(entry):
+    """None for a contract, and for a case that cannot be made here."""
+    holder = getattr(importlib.import_module(entry.job["module"]), entry.job["holder"])
+    with contextlib.suppress(unittest.SkipTest):
+        case = holder.get(entry.id, CPU) if isinstance(holder, Cases) else None
+        if case and all(map(importlib.util.find_spec, case.needs)):
+            return case
+    return None
+
+
+def ops_in(entry):
+    """How often eager calls each op in a case's first call; None if that cannot be told."""
+    if (case := case_of(entry)) is None:
+        return None
+    model, [(args, kwargs)] = case.build(CPU), case.calls(CPU, count=1)
+    with torch.no_grad(), OpRecorder() as recorder:
+        (WithGradients(model) if case.training else model)(*args, **kwargs)
+    return recorder.counts
+
+
+def ops_by_case(entries):
+    """Cached for as long as no file of cases changes."""
+    sources = sorted(x for x in SUITE.rglob("*.*") if x.suffix in (".py", ".txt"))
+    key = digest(b"".join(x.read_bytes() for x in sources if x.parent.name != "expectations"))
+    cached = json.loads(CACHE.read_text()).get(key, {}) if CACHE.exists() else {}
+    cached.update({entry.id: ops_in(entry) for entry in entries if entry.id not in cached})
+    CACHE.parent.mkdir(exist_ok=True)
+    CACHE.write_text(json.dumps({key: cached}))
+    return cached
+
+
+def candidates(mutant, entries, ops):
+    """The cases that reach a mutant's ops. Those that consist mostly of these ops come first."""
+    wanted, trains = set(getattr(mutant, "ops", ())), getattr(mutant, "training", False)
+
+    def share(entry):
+        counts = ops[entry.id] or {}
+        own = sum(count for name, count in counts.items() if name in wanted)
+        return own**2 / (sum(counts.values()) + 1)
+
+    entries = [entry for entry in entries if entry.training or not trains]
+    reaching = [x for x in entries if not wanted or ops[x.id] is None or share(x)]
+    return sorted(reaching, key=share, reverse=True)
+
+
+def first_catch(backend, entries, timeout):
+    """The id of the case that catches a mutant, or None; and how many cases ended in an error."""
+    errors = 0
+    with contextlib.closing(Worker(backend, "cpu", threads=1)) as worker:
+        for entry in entries:
+            outcome = worker.run(entry.job, timeout)[0].outcome
+            if outcome is Outcome.WRONG:
+                return entry.id, errors
+            errors += outcome.is_fault
+    return None, errors
+
+
+def main(options):
+    warnings.simplefilter("ignore")
+    mutants = importlib.import_module(options.module).MUTANTS
+    mutants = {name: mutants[name] for name in options.only or mutants}
+    tiers = TIERS[: TIERS.index(options.tier) + 1]
+    entries = [
+        entry
+        for entry in catalog.entries_in(SUITE)
+        if entry.tier in tiers and (options.training or not entry.training)
+    ]
+    ops = ops_by_case(entries)
+
+    def trial(name):
+        reaching = candidates(mutants[name], entries, ops)
+        case_id, errors = first_catch(f"{options.module}:{name}", reaching, timeout=300)
+        verdict = f"caught by {case_id}" if case_id else f"SURVIVED {len(reaching)} cases"
+        print(f"{name}: {verdict}" + f" ({errors} errors)" * bool(errors), flush=True)
+        return case_id is not None
+
+    with ThreadPoolExecutor(options.jobs) as pool:
+        caught = sum(pool.map(trial, mutants))
+    print(f"The {options.tier} tier caught {caught} of {len(mutants)}: {caught / len(mutants):.0%}")
+    return int(caught < len(mutants))
+
+
+def parse(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("module", help="an importable module that has MUTANTS")
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="just these mutants")
+    parser.add_argument("--tier", choices=TIERS, default="standard")
+    parser.add_argument("--training", action="store_true", help="use the training cases too")
+    parser.add_argument("-j", "--jobs", type=int, default=1, help="how many mutants run at once")
+    return parser.parse_args(arguments)
+
+
+if __name__ == "__main__":
+    sys.exit(main(parse()))
