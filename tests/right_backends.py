@@ -1,5 +1,6 @@
 """A correct backend that computes with other ops than eager. The suite must not accuse it."""
 
+import torch
 from functorch.compile import make_boxed_func
 
 from refcompiler import torch_compat
@@ -7,8 +8,13 @@ from refcompiler import torch_compat
 
 def core_aten(gm, example_inputs):
     """Runs PyTorch's Core ATen decompositions of each graph, forward and backward."""
+    table = dict(torch_compat.core_aten_decompositions())
+    # This one is for inference only. It returns the attention weights where the backward pass
+    # expects their log-sum-exp, and the suite rightly calls the gradients wrong.
+    if torch.is_grad_enabled():
+        del table[torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default]
     backend = torch_compat.aot_autograd(
         fw_compiler=lambda graph, _: make_boxed_func(graph),
-        decompositions=torch_compat.core_aten_decompositions(),
+        decompositions=table,
     )
     return backend(gm, example_inputs)

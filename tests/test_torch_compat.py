@@ -124,7 +124,10 @@ def private_names(tree):
             )
         elif isinstance(node, ast.Attribute) and re.match(r"_[^_]", node.attr):
             owner = ast.unparse(node.value)
-            if owner not in ("self", "aten", "ops.aten") and node.attr not in NOT_PYTORCHS:
+            if (
+                owner not in ("self", "aten", "ops.aten", "torch.ops.aten")
+                and node.attr not in NOT_PYTORCHS
+            ):
                 yield f"{owner}.{node.attr}"
 
 

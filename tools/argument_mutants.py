@@ -34,9 +34,10 @@ NO_EFFECT = {
         *(device) *(layout) *(pin_memory) *(non_blocking) *(memory_format) *(out)
     """,
     "it picks an implementation, or is a hint that the other arguments already imply": """
-        *(cudnn_enable) *(cudnn_enabled) *(implicit) *(driver) *cdist(compute_mode) aten.einsum(path)
+        *(cudnn_enable) *(cudnn_enabled) *(implicit) *(driver) *cdist(compute_mode)
         aten._trilinear(unroll_dim) aten.isin(assume_unique) aten.repeat_interleave(output_size)
-        F.*_with_indices(return_indices) F.multi_head_attention_forward(is_causal)
+        aten.einsum(path) F.*_with_indices(return_indices)
+        F.multi_head_attention_forward(is_causal)
     """,
     "it concerns gradients or warnings": """
         *(sparse) *(sparse_grad) *(scale_grad_by_freq) *.embedding(padding_idx) *(_stacklevel)
@@ -48,6 +49,7 @@ NO_EFFECT = {
         aten._safe_softmax(dtype) aten._scaled_dot_product_attention_math(dropout_mask)
         aten._scaled_dot_product_flash_attention_for_cpu(dropout_p) aten.as_strided_(storage_offset)
     """,
+    "PyTorch itself drops it whenever the call is traced": "F.l1_loss(weight)",
     "an in-place op cannot change its operand's dtype": "aten.cumsum_(dtype)",
 }
 

@@ -121,6 +121,8 @@ class Network:
             operands = [
                 x.fusion_barrier() if x.rank and self.needs("lost-bias", x) else x for x in operands
             ]
+        if op == "DIV" and left is right and self.needs("quotient-with-itself", operands[0]):
+            operands[1] = operands[1].fusion_barrier()
         return self.layer("elementwise", *self._broadcast(operands), operation)
 
     def unary(self, op: str, x: Value) -> Value:
@@ -133,7 +135,7 @@ class Network:
         """Add a cast layer, even for a constant. Converters usually want `Value.to`."""
         source = x.fusion_barrier() if x.rank and self.needs("lost-second-cast", x) else x
         if self.needs("lost-first-cast", source):
-            source = x.with_rank(max(x.rank, 1)).fusion_barrier().reshape(x.shape)
+            source = x.fusion_barrier()
         result = self.layer("cast", source, self.library.dtypes[dtype])
         result.sizes = lambda: x.shape
         return result
@@ -192,7 +194,10 @@ class Network:
 
         def expanded(x: Value) -> Value:
             wider = {d: y for y in operands for d in range(x.rank) if x.dims[d] == 1 != y.dims[d]}
-            if not wider or (x.constant is not None and x.dtype != torch.bool):
+            is_number = x.constant is not None and x.dtype != torch.bool
+            is_per_image = x.rank > 3 and x.dims[0] > 1 and set(x.dims[1:]) == {1}
+            is_misread = is_per_image and self.needs("batch-taken-for-bias", *operands)
+            if not wider or (is_number and not is_misread):
                 return x
             return x.expand([wider.get(dim, x).shape[dim] for dim in range(x.rank)])
 

@@ -178,6 +178,8 @@ class Value:
 
     def fusion_barrier(self) -> Value:
         """The same values, behind a gather that TensorRT does not look through when it fuses."""
+        if self.rank == 0:
+            return self.with_rank(1).fusion_barrier().reshape([])
         dim = min(range(self.rank), key=lambda dim: (self.dims[dim] < 0, self.dims[dim]))
         return self.take(self.net.iota(self.shape[dim]), dim)
 

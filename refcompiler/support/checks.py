@@ -99,8 +99,11 @@ def _check(node: Node, converter: registry.Converter, settings: Settings) -> str
     results = [tensor for tensor in results if not symbols.is_empty(tensor)] or results
     if reason := _check_sizes([arguments, result], converter):
         return reason
-    for tensor in operands + results:
-        if reason := _check_tensor(tensor, operands, settings):
+    # PyTorch itself narrows a 0-dim float64 operand when it is combined with a float tensor.
+    narrows = any(x.dim() and x.dtype in registry.FLOATS for x in operands)
+    for index, tensor in enumerate(operands + results):
+        is_narrowed = narrows and index < len(operands) and not tensor.dim()
+        if reason := _check_tensor(tensor, is_narrowed or settings.truncate_double):
             return reason
     if any(tensor.device != results[0].device for tensor in operands):
         return "mixes devices"
@@ -114,16 +117,11 @@ def _check(node: Node, converter: registry.Converter, settings: Settings) -> str
     return converter.check(*arguments) if converter.check else None
 
 
-def _check_tensor(
-    tensor: torch.Tensor, operands: list[torch.Tensor], settings: Settings
-) -> str | None:
+def _check_tensor(tensor: torch.Tensor, may_narrow: bool) -> str | None:
     if tensor.layout != torch.strided:
         return f"TensorRT has no {tensor.layout} tensors"
-    if tensor.dtype == torch.float64 and not settings.truncate_double:
-        # PyTorch itself narrows a 0-dim float64 when it is combined with a float tensor.
-        narrowed = any(other.dim() and other.dtype in registry.FLOATS for other in operands)
-        if tensor.dim() or not narrowed:
-            return "TensorRT has no float64; truncate_double computes it in float32"
+    if tensor.dtype == torch.float64 and not may_narrow:
+        return "TensorRT has no float64; truncate_double computes it in float32"
     if network_dtype(tensor.dtype) not in registry.ANY:
         return f"TensorRT cannot compute in {tensor.dtype}"
     if tensor.dim() > MAX_RANK:

@@ -74,6 +74,28 @@ def ignored_storage_offset(gm, example_inputs):
     return lambda *args: gm(*each_tensor(lambda x: x.as_strided(x.shape, x.stride(), 0), args))
 
 
+@broken("sequences/input-layouts/float32")
+def channels_last_offset_forgotten(gm, example_inputs):
+    def forget(x):
+        is_last = x.dim() == 4 and x.is_contiguous(memory_format=torch.channels_last)
+        return x.as_strided(x.shape, x.stride(), 0) if is_last and not x.is_contiguous() else x
+
+    return lambda *args: gm(*each_tensor(forget, args))
+
+
+@broken("sequences/changing-floats/float32")
+def float_argument_frozen(gm, example_inputs):
+    def is_float(x):
+        return torch.is_tensor(x) and x.dtype == torch.float64 and not x.dim()
+
+    first = {}
+
+    def run(*args):
+        return gm(*(first.setdefault(i, x) if is_float(x) else x for i, x in enumerate(args)))
+
+    return run
+
+
 @broken("graph-breaks/view-after-break")
 def outputs_made_contiguous(gm, example_inputs):
     return lambda *args: each_tensor(torch.Tensor.contiguous, gm(*args))

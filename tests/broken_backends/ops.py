@@ -277,3 +277,12 @@ def input_used_as_scratch(op, x, **_):
 @replacing("clone", "semantics/aliasing/neutral-ops-copy")
 def clone_dropped(op, x, **_):
     return x
+
+
+@replacing("copy", "sequences/overlapping-copies/float32")
+def clone_before_a_copy_dropped(op, target, source):
+    """It then copies row by row, from memory that it is writing to."""
+    if target.dim() == 2 and target.storage_offset() == target.stride(0):
+        before = target.as_strided(target.shape, target.stride(), 0)
+        source = before[0].expand_as(target).clone() if torch.equal(before, source) else source
+    return op(target, source)

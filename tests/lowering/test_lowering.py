@@ -90,6 +90,16 @@ def test_a_decomposition_may_not_narrow_the_shapes():
         torch.testing.assert_close(compiled(x), model(x))
 
 
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+def test_a_multilabel_loss_stops_at_the_first_negative_label(reduction):
+    def model(x, target):
+        return F.multilabel_margin_loss(x, target, reduction=reduction)
+
+    x, target = torch.randn(3, 3), torch.tensor([[2, 0, -1], [1, -1, 0], [-1, 0, 1]])
+    compiled = build(model, x, target, require_full_compilation=True)
+    torch.testing.assert_close(compiled(x, target), model(x, target))
+
+
 def test_experimental_decompositions_reach_further():
     def model(x):
         return torch.ops.aten.lift(-x)

@@ -1,22 +1,23 @@
 """The standard tier catches every broken backend, and accuses no right one."""
 
 import functools
-import json
-import subprocess
 import sys
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from refcompiler.testing import adapters
+from refcompiler.testing.cases import Case, Random
 from refcompiler.testing.outcomes import Outcome
 from refcompiler.testing.runner import catalog
 from refcompiler.testing.worker import run_job
+from tools import argument_mutants, mutation_score
 
 from ..broken_backends import CAUGHT_BY
 
-# These two give no wrong value: the code that follows them fails.
-RAISE = {"outputs_made_contiguous", "one_compilation_for_each_shape"}
+# These give no wrong value: they, or the code that follows them, fail.
+RAISE = {"outputs_made_contiguous", "one_compilation_for_each_shape", "backward_cannot_be_compiled"}
 
 
 @functools.cache
@@ -40,14 +41,27 @@ def test_a_true_account_of_segments_passes(case_id):
     assert run("tests.broken_backends:Partitioning", case_id).outcome is Outcome.PASSED
 
 
-@pytest.mark.parametrize("shard", ["1/2", "2/2"])
-@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
-def test_a_right_backend_gets_no_wrong(backend, shard, tmp_path):
-    report = tmp_path / "report.json"
-    options = ["--backend", backend, "--device", "cpu", "--shard", shard, "--report-json", report]
-    command = [sys.executable, "-m", "pytest", catalog.suite_folder(), "-q", *options]
-    output = subprocess.run(command, capture_output=True, text=True).stdout
-    content = json.loads(report.read_text())
-    assert [case for case in content["cases"] if case["outcome"] == "wrong"] == []
-    assert content["complete"] and content["totals"]["passed"] > 1000, output
-    assert all(case["as_expected"] for case in content["cases"]), output
+def test_the_mutation_score_counts_a_catch_and_a_survivor(monkeypatch, capsys, tmp_path):
+    """The mutant that only gets gradients wrong survives, since these cases compute none."""
+    entries = [standard_tier()[f"operators/{op}/float32"] for op in ("sub", "add-alpha")]
+    monkeypatch.setattr(catalog, "entries_in", lambda folder: entries)
+    monkeypatch.setattr(mutation_score, "CACHE", tmp_path / "ops.json")
+    chosen = ["--only", "ignored_alpha", "relu_has_a_slope_at_zero"]
+    assert mutation_score.main(mutation_score.parse(["tests.broken_backends", *chosen])) == 1
+    assert capsys.readouterr().out.splitlines() == [
+        "ignored_alpha: caught by operators/add-alpha/float32",
+        "relu_has_a_slope_at_zero: SURVIVED 0 cases",
+        "The standard tier caught 1 of 2: 50%",
+    ]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+def test_an_argument_survives_unless_a_case_shows_it():
+    x, positive = Random(8), Random(8, within=(1, 2))
+
+    def survivors(function, argument):
+        return argument_mutants.survivors([Case("case", function, [argument])])[0]
+
+    slope = ["F.leaky_relu(negative_slope)", "aten.leaky_relu(negative_slope)"]
+    assert survivors(lambda x: F.leaky_relu(x, 0.5), x) == ["F.leaky_relu(inplace)"]
+    assert survivors(lambda x: F.leaky_relu(x, 0.5), positive) == ["F.leaky_relu(inplace)", *slope]

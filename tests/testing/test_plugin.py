@@ -147,6 +147,15 @@ def test_a_bad_option_is_a_usage_error(suite, options, message):
     assert run.returncode == pytest.ExitCode.USAGE_ERROR
 
 
+def test_training_cases_run_only_if_asked_for_or_claimed(suite, tmp_path):
+    (tmp_path / "test_more.py").write_text(
+        SUITE.format(names={}) + "cases.add('trains', torch.sin, Random(6), training=True)"
+    )
+    for options, count in ([], 1), (["--training"], 2), (["--backend", "eager"], 2):
+        output = suite({"first": 6}, "--collect-only", "-q", *options).communicate()[0]
+        assert output.count("::t/") == count, output
+
+
 @needs_gpu
 def test_a_poisoned_cuda_context_does_not_fail_later_cases(suite, tmp_path):
     suite({"poison": 7, "after": 6}, device="cuda").communicate()

@@ -16,6 +16,9 @@ def multiply(net: Network, left: Value, right: Value, transpose_right: bool = Fa
         return left * (right.permute([*range(rank - 2), -1, -2]) if transpose_right else right)
     if right.constant is None and net.needs("matmul-with-vector", left):
         left, right = (x.fusion_barrier() if 1 in x.dims[-2:] else x for x in (left, right))
+    is_one_tensor = right.constant is None and left.producer.origin is right.producer.origin
+    if is_one_tensor and net.needs("matmul-with-itself"):
+        right = right.fusion_barrier()
     left, right = net.accumulated(left, right)
     operations = net.trt.MatrixOperation
     second = operations.TRANSPOSE if transpose_right else operations.NONE

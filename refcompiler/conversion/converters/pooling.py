@@ -34,6 +34,10 @@ class _Windows:
             x = x.pad(start, shape, fill)
             padding = [0] * self.count
         attributes.update(stride_nd=self.stride, padding_nd=padding)
+        if kind == "AVERAGE" and any(padding) and net.needs("merged-poolings"):
+            excludes = attributes.get("average_count_excludes_padding", True)
+            if net.memo.setdefault("first pooling excludes padding", excludes) != excludes:
+                x = x.fusion_barrier()
         pooling = getattr(net.trt.PoolingType, kind)
         result = net.layer("pooling_nd", x, pooling, self.size, **attributes)
         return result if result.rank == len(net.shape) else result.reshape(net.shape)

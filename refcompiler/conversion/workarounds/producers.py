@@ -21,6 +21,11 @@ class Producer:
         """Whether this layer, or any layer upstream of it, is of one of these kinds."""
         return not self.upstream.isdisjoint(kinds)
 
+    @property
+    def origin(self) -> "Producer":
+        """The producer of the same data before any reshapes and transposes."""
+        return list(self.chain(through=["SHUFFLE"]))[-1]
+
     def chain(self, through: Collection[str]) -> Iterator["Producer"]:
         """Yield this producer, then follow first inputs for as long as the kind is in `through`."""
         producer = self
@@ -30,7 +35,7 @@ class Producer:
             yield producer
 
 
-INPUT, CONSTANT = Producer("INPUT"), Producer("CONSTANT")
+CONSTANT = Producer("CONSTANT")  # of a value that no layer has read yet
 
 
 class Producers:
@@ -56,10 +61,12 @@ class Producers:
             self._by_tensor[layer.get_output(index).name] = producer
 
     def of(self, tensor: Any) -> Producer:
-        return self._by_tensor.get(tensor.name, INPUT)
+        if tensor.name not in self._by_tensor:
+            self._by_tensor[tensor.name] = Producer("INPUT")
+        return self._by_tensor[tensor.name]
 
     def __iter__(self) -> Iterator[Producer]:
-        return iter(self._by_tensor.values())
+        return (producer for producer in self._by_tensor.values() if producer.layer is not None)
 
 
 def _transposes(shuffle: Any) -> bool:

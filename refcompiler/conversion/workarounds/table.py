@@ -55,9 +55,11 @@ def _is_rounded_matmul(producer: Producer) -> bool:
 
 
 def _is_cast_taken_for_exact(producer: Producer) -> bool:
-    return any(
-        (old in ("INT32", "INT64") and new in _FLOATS) or {old, new} == {"HALF", "BF16"}
-        for old, new in map(_cast_types, _merged_with(producer, "CAST"))
+    casts = list(map(_cast_types, _merged_with(producer, "CAST")))
+    # By way of float32 too, which TensorRT first leaves out.
+    has_both_halves = {"HALF", "BF16"} <= {dtype for cast in casts for dtype in cast}
+    return has_both_halves or any(
+        old in ("INT32", "INT64") and new in _FLOATS for old, new in casts
     )
 
 
@@ -80,6 +82,15 @@ WORKAROUNDS = {
         "A matmul with an inner size of 1, fused with other reductions, reads a wrong operand.",
         "Multiply elementwise.",
     ),
+    "matmul-with-itself": Workaround(
+        "`x + x @ x` is fused into one kernel, which reads the wrong operand.",
+        "Put a fusion barrier before the second operand.",
+    ),
+    "quotient-with-itself": Workaround(
+        "`x / x` becomes 1 if `x` was cast from integers, even where it is 0.",
+        "Put a fusion barrier before the divisor.",
+        lambda producer: producer.kind == "CAST",
+    ),
     "reversal-of-one-element": Workaround(
         "A slice that reverses one element is moved above the reduction that made it.",
         "Give that dimension a stride of 1.",
@@ -98,6 +109,16 @@ WORKAROUNDS = {
         "A convolution writes wrongly into a concatenation along the height or the width.",
         "Put a fusion barrier before each part, if one comes from a convolution or a pooling.",
         lambda producer: producer.follows([*_CONVOLUTIONS, "POOLING"]),
+    ),
+    "batch-taken-for-bias": Workaround(
+        "After a convolution, a constant with one value for each image is added as one for each "
+        "channel, if their counts are equal.",
+        "Broadcast the constant explicitly.",
+        lambda producer: producer.follows(_CONVOLUTIONS),
+    ),
+    "merged-poolings": Workaround(
+        "Two average poolings of one tensor are merged, though only one counts the padding.",
+        "Put a fusion barrier before those that differ in this from the network's first.",
     ),
     "lost-bias": Workaround(
         "`relu(linear(x)) * y` loses the bias, and so does GELU.",
