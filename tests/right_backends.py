@@ -1,4 +1,4 @@
-"""A correct backend that computes with other ops than eager. The suite must not accuse it."""
+"""Correct backends, which the suite must not accuse."""
 
 import torch
 from functorch.compile import make_boxed_func
@@ -18,3 +18,8 @@ def core_aten(gm, example_inputs):
         decompositions=table,
     )
     return backend(gm, example_inputs)
+
+
+def as_captured(gm, example_inputs):
+    """Runs Dynamo's graph as it is. Most broken backends are this one, but for their fault."""
+    return gm.forward

@@ -193,6 +193,18 @@ class Calls(Contract):
         model, args = WritesThenReads(), (self.x[:3], self.x[1:])
         self.assert_agrees(self.compile(model, *args), model, *args)
 
+    @parameterized.expand(
+        [
+            ("row", lambda x: (x, x[2])),
+            ("transposed", lambda x: (x[:, :4], x[:, :4].T)),
+            ("interleaved", lambda x: (x[::2], x[1::2])),
+            ("second_comes_first", lambda x: (x[1:], x[:3])),
+        ]
+    )
+    def test_arguments_share_memory(self, _, views):
+        model, args = WritesThenReads(), views(self.x)
+        self.assert_agrees(self.compile(model, *args), model, *args)
+
     def test_each_call_draws_anew(self):
         x = torch.ones(100, 100, device=self.device)
         compiled = self.compile(Draws(), x)
