@@ -18,7 +18,7 @@ PYTHON = TOOLS / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 def main(arguments: list[str]) -> int:
     if not arguments or arguments[0].startswith("-"):
         print(
-            f"{__doc__}\nEnvironments: tests, lint, types, wheel, conformance, bench",
+            f"{__doc__}\nEnvironments: tests, extended, lint, types, wheel, conformance, bench",
             file=sys.stderr,
         )
         return 2

@@ -63,6 +63,7 @@ def test_another_backend_is_validated_without_tensorrt(tmp_path):
 
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_example(example):
     """Each example checks its own results."""
     if "iree" in example.stem:

@@ -37,7 +37,7 @@ def render():
         "",
         f"Written by `python -m tools.operator_table`, with torch {TORCH}.",
         f"Of the {len(core)} Core ATen overloads, {count} run in TensorRT.",
-        "Each has a `core-aten/` conformance case that shows it.",
+        "Each has a conformance case in the area `core-aten` that shows it.",
         "[Operators](operators.md) lists the arguments that are declined. A converter's dtypes are",
         "those of the op's first tensor, where PyTorch has a kernel for them.",
     ]

@@ -10,9 +10,10 @@ from refcompiler import torch_compat
 from .making import broken
 
 aten = torch.ops.aten
+VIEWS = aten._unsafe_view.default, aten.view.default
 
 
-def rewriting(target, case_id, backward=False):
+def rewriting(target, case_id, eager_op=None, backward=False):
     """Decorates `fault(node)`, which edits one call of `target` in the graph."""
 
     def decorate(fault):
@@ -30,7 +31,7 @@ def rewriting(target, case_id, backward=False):
             return torch_compat.aot_autograd(**compilers)(gm, example_inputs)
 
         backend.__name__, backend.training = fault.__name__, backward
-        backend.ops = {target.overloadpacket.__name__}
+        backend.ops = {eager_op or target.overloadpacket.__name__}
         return broken(case_id)(backend)
 
     return decorate
@@ -47,7 +48,7 @@ def is_call(node, *targets):
 @rewriting(aten._softmax.default, "rewrites/attention-scale/float32")
 def attention_scale_assumed(node):
     scaled = node.args[0]
-    if is_call(scaled, aten.div.Tensor) and is_call(scaled.args[0], aten._unsafe_view.default):
+    if is_call(scaled, aten.div.Tensor) and is_call(scaled.args[0], *VIEWS):
         matmul = scaled.args[0].args[0]
         if is_call(matmul, aten.bmm.default) and isinstance(scaled.args[1], float):
             scaled.update_arg(1, value(matmul.args[0]).shape[-1] ** 0.5)
@@ -73,17 +74,16 @@ def mean_widens_only_its_result(node):
         node.target, node.kwargs = lambda *args: aten.mean.dim(*args).to(dtype), {}
 
 
-@rewriting(aten.native_batch_norm.default, "operands/group-norm/values")
+@rewriting(
+    aten._native_batch_norm_legit.no_stats, "operands/group-norm/values", "native_batch_norm"
+)
 def batch_statistics_in_one_pass(node):
-    def norm(x, weight, bias, *statistics):
+    def norm(x, weight, bias, training, momentum, eps):
         dims = [0, *range(2, x.dim())]
         variance = (x.square().mean(dims) - x.mean(dims).square()).abs()
-        result = aten.native_batch_norm(x, weight, bias, x.mean(dims), variance, False, 0, eps)
-        return result[0], *aten.native_batch_norm(x, weight, bias, *statistics)[1:]
+        return aten.native_batch_norm(x, weight, bias, x.mean(dims), variance, False, 0, eps)
 
-    eps = node.args[-1]
-    if node.args[3] is None:
-        node.target = norm
+    node.target = norm
 
 
 @rewriting(aten.nll_loss_forward.default, "operands/losses/values")

@@ -129,6 +129,7 @@ def test_the_suite_runs_from_a_folder_with_its_own_settings_and_backend(tmp_path
         ("-n 2 mine", "test_mine"),
     ],
 )
+@pytest.mark.slow
 def test_only_a_path_that_is_no_options_value_replaces_the_suite(tmp_path, arguments, case):
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine" / "test_mine.py").write_text("def test_mine(): pass")
@@ -156,6 +157,7 @@ def test_an_output_that_is_no_regular_file_is_refused_and_kept(model, tmp_path, 
     assert pipe.is_fifo()
 
 
+@pytest.mark.slow
 def test_an_update_of_expectations_leaves_an_installed_suite_alone(tmp_path):
     root, package = Path(__file__).parents[2], tmp_path / "refcompiler"
     shutil.copytree(root / "refcompiler", package)  # as a wheel lays them out

@@ -51,7 +51,7 @@ def test_170_core_overloads_have_a_case_that_must_pass():
     from conformance.ops.test_core_aten import cases
 
     known = (
-        operator_table.PATH.parents[2] / "conformance/expectations/refcompiler.txt"
+        operator_table.PATH.parents[1] / "conformance/expectations/refcompiler.txt"
     ).read_text()
     assert "core-aten" not in known
     assert sum(not case.may_fall_back for case in cases.by_id.values()) >= 170

@@ -1,5 +1,6 @@
 """Random programs, with random options, keep the partitioners' promises and agree with eager."""
 
+import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -65,9 +66,10 @@ def program(steps):
     return run
 
 
+@pytest.mark.slow
 @seeded
 @given(steps=steps, options=options, rows=st.sampled_from([3, Dynamic(2, 3, 6)]))
-def test_both_front_doors_agree_with_eager(steps, options, rows):
+def test_both_frontends_agree_with_eager(steps, options, rows):
     inputs = Random(rows, 4, dtype=torch.int32), Random(rows, 4, within=(-9, 9), then=torch.round)
     case = Case("random", program(steps), inputs, options=options, may_fall_back=True)
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")

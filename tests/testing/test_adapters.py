@@ -132,6 +132,7 @@ SLICES = {
 
 
 @pytest.mark.parametrize("backend", SLICES)
+@pytest.mark.slow
 def test_a_slice_of_each_backend_meets_its_expectations(backend, tmp_path):
     if backend != "inductor" and importlib.util.find_spec(backend) is None:
         pytest.skip(f"needs the extra {backend}")

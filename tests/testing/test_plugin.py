@@ -162,6 +162,7 @@ def test_a_poisoned_cuda_context_does_not_fail_later_cases(suite, tmp_path):
     assert report_in(tmp_path)[1] == {"poison": "crashed", "after": "passed"}
 
 
+@pytest.mark.slow
 def test_shards_update_one_file_and_merge(suite, tmp_path):
     names = {"wrong": 5, "mended": 6, "a": 6, "b": 6, "slow": 6}
     known = tmp_path / "expectations" / "faulty.backend.txt"
@@ -207,6 +208,7 @@ class Mine(Adapter):
 """
 
 
+@pytest.mark.slow
 def test_an_installed_adapter_with_options_is_isolated_too(suite, tmp_path):
     (tmp_path / "mine.py").write_text(ADAPTER)
     (info := tmp_path / "mine-1.0.dist-info").mkdir()

@@ -63,6 +63,7 @@ def test_a_fault_that_needs_two_shapes_keeps_two_calls(tmp_path, capsys):
     run_with_eager(script)
 
 
+@pytest.mark.slow
 def test_a_crash_shrinks(tmp_path, capsys):
     script = tmp_path / "script.py"
     shrink("arguments/addcmul", f"{__name__}:segfaults_on_abs", script, capsys)
@@ -86,7 +87,8 @@ def test_what_cannot_be_shrunk(arguments, message, capsys):
 
 def test_fuzzing_finds_a_fault_and_shrinks_it(tmp_path, capsys):
     backend = ["--backend", "tests.broken_backends:ignored_alpha", "--device", "cpu"]
-    assert cli.main(["fuzz", *backend, "--graphs", "4", "-o", str(tmp_path)]) == 1
+    seeds = ["--seed", "10", "--graphs", "4"]
+    assert cli.main(["fuzz", *backend, *seeds, "-o", str(tmp_path)]) == 1
     assert re.search(r"4 graphs: \d passed, \d wrong", capsys.readouterr().out)
     found = [steps_of(script) for script in tmp_path.glob("seed_*.py")]
     assert found and all(len(steps) == 1 and "alpha" in steps[0] for steps in found)
@@ -104,7 +106,7 @@ def test_a_right_backend_passes_the_random_graphs(tmp_path):
 
 
 @pytest.mark.parametrize("frontend", adapters.load("refcompiler").doors)
-def test_a_script_runs_through_each_door_and_keeps_text_as_text(frontend, tmp_path, capsys):
+def test_a_script_runs_through_each_frontend_and_keeps_text_as_text(frontend, tmp_path, capsys):
     text = "'''\"\"\"\nraise SystemExit(1)\r1/0\x0c\x00{oops}\ud800"
     options = {"torch_executed_ops": {torch.ops.aten.sin.default}}
     setting = scripts.Setting(Target.choose("refcompiler", "cpu", []), frontend, options, text)

@@ -67,8 +67,8 @@ def pdist(x: Tensor, p: float = 2.0) -> Tensor:
     return torch.linalg.vector_norm(x[first] - x[second], p, -1)
 
 
-@decomposes(aten.multilabel_margin_loss_forward.default)
-def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
+@decomposes(aten.multilabel_margin_loss.default)
+def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int = 1) -> Tensor:
     """PyTorch's own decomposition also counts the labels from the -1 that ends a row of them."""
     scores, labels = torch.atleast_2d(widened(x), target)
     counts = (labels < 0).cumsum(-1).unsqueeze(-1) == 0
@@ -76,7 +76,7 @@ def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> tuple[T
     margins = 1 - scores.gather(-1, labels.clamp(min=0)).unsqueeze(-1) + scores.unsqueeze(1)
     losses = torch.where(counts & ~is_label, margins.relu(), 0).sum((1, 2)) / scores.shape[-1]
     loss = (losses.reshape(x.shape[:-1]), losses.mean(), losses.sum())[reduction]
-    return loss.to(x.dtype), is_label.reshape(target.shape).to(x.dtype)
+    return loss.to(x.dtype)
 
 
 def _scan(x: Tensor, dim: int, combine: Any) -> Tensor:

@@ -130,6 +130,9 @@ def generate(seed: int, device: torch.device, dtypes: list[torch.dtype]) -> Prog
         are_exact = x in exact and (y in exact or "{y}" not in template)
         if not family.fits(operand, are_exact):
             continue
+        # Eager can write to one row of an expanded tensor, but no graph can express that.
+        if template in _split(IN_PLACE) and any(0 in value.stride() for value in values.values()):
+            continue
         new = {}
         if "{w}" in template:
             window = [draw.choice((1, 3))] * 2 if "conv" in template else []
@@ -156,7 +159,8 @@ def generate(seed: int, device: torch.device, dtypes: list[torch.dtype]) -> Prog
             if shape[dim] > 1 and _runs(longer):
                 program = longer
                 break
-    program = program.keeping(steps, [{**values, **made, **call} for call in program.calls])
+    known = {**values, **made, **weights}
+    program = program.keeping(steps, [{**known, **call} for call in program.calls])
     imports = {name: patterns.definitions(device)[name] for name in program.imports}
     calls = [_to(call, device) for call in program.calls]
     return Program(steps, program.outputs, calls, _to(program.weights, device), imports)
