@@ -1,0 +1,97 @@
+"""Silent faults of PyTorch's tracing and decompositions. Arguments select faults by name."""
+
+import sys
+from copy import deepcopy
+
+import torch
+import torch.nn.functional as F
+from functorch.compile import aot_function, nop
+from torch import tensor
+from torch._decomp import core_aten_decompositions
+from torch.utils._pytree import tree_leaves
+
+
+def dynamo(function):
+    torch.compiler.reset()
+    return torch.compile(function, backend="eager")
+
+
+def core_aten(function):
+    return aot_function(function, nop, decompositions=core_aten_decompositions())
+
+
+def aot_autograd(function):
+    return aot_function(function, nop)
+
+
+def exported(function):
+    class Program(torch.nn.Module):
+        def forward(self, *args):
+            return function(*args)
+
+    return lambda *args: torch.export.export(Program(), args).module()(*args)
+
+
+def observe(f, *args):
+    """The result, or the gradient of its sum if the first input requires one."""
+    result = f(*args)
+    return torch.autograd.grad(result.sum(), args[0])[0] if args[0].requires_grad else result
+
+
+EYE = torch.eye(2)[None, None]
+FAULTS = {
+    "negative_base": (dynamo, lambda x: (-2) ** x, tensor([2.0])),
+    "l1_weight": (
+        exported,
+        lambda x, y, w: F.l1_loss(x, y, reduction="sum", weight=w),
+        tensor([1.0, 2.0]),
+        torch.zeros(2),
+        tensor([10.0, 0.0]),
+    ),
+    "multilabel_margin": (
+        aot_autograd,
+        F.multilabel_margin_loss,
+        torch.zeros(1, 3),
+        tensor([[0, -1, 2]]),
+    ),
+    "attention_gradient": (
+        core_aten,
+        F.scaled_dot_product_attention,
+        EYE.clone().requires_grad_(),
+        EYE.clone(),
+        EYE * tensor([1.0, 5.0]),
+    ),
+}
+
+
+def plain(value):
+    if isinstance(value, tuple | list):
+        return [plain(each) for each in value]
+    return (value.tolist(), str(value.dtype)) if isinstance(value, torch.Tensor) else value
+
+
+def differs(want, got):
+    """Allows 1% for rounding, and takes NaN as equal to NaN."""
+    try:
+        rtol = 0.01 if all(x.is_floating_point() for x in tree_leaves(want)) else 0
+        torch.testing.assert_close(got, want, rtol=rtol, atol=0, equal_nan=True)
+    except AssertionError:
+        return True
+    return False
+
+
+def main():
+    for name in sys.argv[1:] or FAULTS:
+        trace, function, *args = FAULTS[name]
+        try:
+            want = observe(function, *deepcopy(args))
+            got = observe(trace(function), *args)
+        except Exception as error:
+            print(f"{name}: ERROR, not confirmed: {error!r:.300}")
+            continue
+        print(f"{name}: {'DIFFERS' if differs(want, got) else 'same'}")
+        print(f"  eager:   {plain(want)}\n  backend: {plain(got)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
