@@ -11,7 +11,7 @@ from refcompiler.testing.cases import Cases, Dynamic, Net, Random
 from ..common import INF
 from .shared import IMAGE, LARGE, LOUD, LOW, QUIET, SMALL, Named, X, add_to
 
-cases = Cases("precision")
+cases = Cases("precision", one_frontend=True)
 add = partial(add_to, cases)
 aten = torch.ops.aten
 

@@ -10,7 +10,7 @@ from refcompiler.testing.cases import Cases, Net, Random
 from ..models.test_models import MODELS
 from .shared import IMAGE, LOW, WIDE, Named, X, add_to, normed
 
-cases = Cases("precision")
+cases = Cases("precision", one_frontend=True)
 add = partial(add_to, cases)
 
 # A torch.autocast region has the dtypes that PyTorch gives it on that device.

@@ -10,7 +10,7 @@ from refcompiler.testing.cases import Cases, Net, Random
 from ..common import INF
 from .shared import LOUD, LOW, QUIET, SMALL, WIDE, X, add_to, normed
 
-cases = Cases("precision")
+cases = Cases("precision", one_frontend=True)
 add = partial(add_to, cases)
 aten = torch.ops.aten
 

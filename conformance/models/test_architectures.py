@@ -9,7 +9,7 @@ from torch import nn
 from refcompiler.testing import zoo
 from refcompiler.testing.cases import Cases, Net, Random
 
-cases = Cases("architectures")
+cases = Cases("architectures", one_frontend=True)
 
 
 def add(name, build, *shapes, needs=(), tier="standard"):

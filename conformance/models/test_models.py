@@ -9,7 +9,7 @@ from refcompiler.testing.cases import Cases, Dynamic, Guarded, Net, Random
 
 from ..common import FLOATS
 
-cases = Cases("models")
+cases = Cases("models", one_frontend=True)
 
 BLOCKS = [(3, 16, 16, True, False, 1), (5, 32, 24, False, True, 2), (3, 48, 24, True, True, 1)]
 TRANSFORMER = {"width": 32, "heads": 2, "depth": 2}

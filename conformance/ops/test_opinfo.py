@@ -69,7 +69,9 @@ def make(op_name, dtype_name, name, case_id, device):
         raise unittest.SkipTest(f"torch {torch.__version__} has no such sample")
     function, tensors = sample.runnable(device)
     observe = OBSERVERS[op_name](sample) if op_name in OBSERVERS else None
-    return Case(case_id, function, tensors, observe=observe)
+    # Export and Dynamo capture an op that resizes its input differently.
+    one_frontend = False if op_name.startswith("resize") else None
+    return Case(case_id, function, tensors, observe=observe, one_frontend=one_frontend)
 
 
 # These ops only move data, so a half-precision sample adds little coverage.

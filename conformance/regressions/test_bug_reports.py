@@ -6,7 +6,7 @@ from torch import nn
 
 from refcompiler.testing.cases import Cases, Dynamic, Net, Random
 
-cases = Cases("bug-reports")
+cases = Cases("bug-reports", one_frontend=True)
 
 
 def add(name, report, model, *args, **fields):

@@ -8,7 +8,7 @@ from refcompiler.testing.cases import Cases, Dynamic, Guarded, Net, Random
 
 from ..common import quick_if
 
-cases = Cases("dynamic")
+cases = Cases("dynamic", one_frontend=True)
 BATCH, LENGTH, OTHER = Dynamic(1, 3, 8), Dynamic(4, 7, 20), Dynamic(2, 5, 9)
 
 
@@ -109,7 +109,7 @@ ON_AN_IMAGE = {
 for name, function in ON_AN_IMAGE.items():
     image = Random(2, 2, Guarded(8, 12, 21), Guarded(9, 10, 16))
     tier = "full" if name in ("grid_sample", "bicubic", "bilinear-back") else "standard"
-    cases.add(f"image/{name}", function, image, segments=1, tier=tier)
+    cases.add(f"image/{name}", function, image, segments=1, tier=tier, one_frontend=False)
 
 cases.add("opt-of-one", torch.sin, Random(Dynamic(1, 1, 4), 8), segments=1, tier="quick")
 cases.add("range-of-two", torch.sin, Random(Dynamic(1, 2, 3), 8), segments=1)

@@ -9,7 +9,7 @@ from refcompiler.testing.templates import bundles, parsing
 from refcompiler.testing.templates.bundles import Axis
 from refcompiler.testing.templates.programs import Setting
 
-cases = Cases("sequences")
+cases = Cases("sequences", one_frontend=True)
 TEMPLATES = parsing.read(Path(__file__).with_name("templates"))
 
 for template in TEMPLATES:

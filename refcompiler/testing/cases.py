@@ -117,8 +117,8 @@ class Case:
     may_fall_back: bool = False  # other ops may run in PyTorch too
     needs: Collection[str] = ()  # optional packages, without which it is skipped
     link: str = ""  # the public bug report that it is modelled on
-    # It checks ops and not capture, so by default only the backend's first frontend runs it.
-    one_frontend: bool = False
+    # Only the backend's first frontend runs it, unless all are asked for. None: as `Cases` says.
+    one_frontend: bool | None = None
     # Its calls differ in Python values, shapes or strides, which only `torch.compile` can follow.
     recompiles: bool = False
     # The model's casts must round as written. The oracle then allows no error for their dtypes.
@@ -195,7 +195,7 @@ class Cases:
     """The cases whose ids start with `area/`. The plugin collects each instance in a module."""
 
     def __init__(self, area: str, one_frontend: bool = False) -> None:
-        """`one_frontend` is set on each of its cases, except those of the quick tier."""
+        """`one_frontend` is the default for its cases, except those of the quick tier."""
         self.area, self._one_frontend = area, one_frontend
         self.by_id: dict[str, Case | Deferred] = {}
 
@@ -214,7 +214,7 @@ class Cases:
     def get(self, case_id: str, device: torch.device) -> Case:
         case = self.by_id[case_id]
         made = case.make(case_id, device) if isinstance(case, Deferred) else case
-        is_single = self._one_frontend and case.tier != "quick"
+        is_single = self._one_frontend and case.tier != "quick" and made.one_frontend is None
         return dataclasses.replace(made, one_frontend=True) if is_single else made
 
     def _keep(self, case: Case | Deferred) -> None:

@@ -15,7 +15,7 @@ from refcompiler.testing.adapters.literals import literal
 from refcompiler.testing.outcomes import Outcome, Result
 from refcompiler.testing.runner import execution
 from refcompiler.testing.runner.target import Target
-from refcompiler.testing.shrinking import random_graphs, scripts
+from refcompiler.testing.shrinking import commands, random_graphs, scripts
 
 CPU = torch.device("cpu")
 
@@ -87,7 +87,9 @@ def test_what_cannot_be_shrunk(arguments, message, capsys):
 
 def test_fuzzing_finds_a_fault_and_shrinks_it(tmp_path, capsys):
     backend = ["--backend", "tests.broken_backends:ignored_alpha", "--device", "cpu"]
-    seeds = ["--seed", "10", "--graphs", "4"]
+    graphs = (random_graphs.generate(seed, CPU, [*commands._FUZZED_DTYPES]) for seed in range(99))
+    first = next(n for n, x in enumerate(graphs) if "alpha" in x.steps[-1].expression)
+    seeds = ["--seed", str(first), "--graphs", "4"]
     assert cli.main(["fuzz", *backend, *seeds, "-o", str(tmp_path)]) == 1
     assert re.search(r"4 graphs: \d passed, \d wrong", capsys.readouterr().out)
     found = [steps_of(script) for script in tmp_path.glob("seed_*.py")]

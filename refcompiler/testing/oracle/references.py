@@ -42,7 +42,7 @@ class DtypeRecorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        self.has_matmul |= op_kinds.name_of(func) in op_kinds.MATMULS
+        self.has_matmul |= op_kinds.name_of(func).removesuffix("_") in op_kinds.MATMULS
         if not self.exact_casts:
             rounded = pytree.tree_leaves((args, result))
         else:  # only what is computed can be inexact: not an input, a view or a cast

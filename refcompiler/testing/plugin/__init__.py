@@ -48,7 +48,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add(
         "--all-frontends",
         action="store_true",
-        help="run the cases of single ops through every frontend",
+        help="run every case through each of the backend's frontends",
     )
     add("--report-json", type=Path, metavar="PATH", help="write each case's outcome here")
     add(
