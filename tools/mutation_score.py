@@ -86,6 +86,8 @@ def candidates(mutant, entries, ops):
     wanted, trains = set(getattr(mutant, "ops", ())), getattr(mutant, "training", False)
 
     def share(entry):
+        if not wanted:  # a fault of no one op is likely one of aliasing or state
+            return entry.job["module"].startswith("conformance.semantics")
         counts = ops[entry.id] or {}
         own = sum(count for name, count in counts.items() if name in wanted)
         return own**2 / (sum(counts.values()) + 1)
