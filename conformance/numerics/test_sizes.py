@@ -1,9 +1,14 @@
 """Long axes, where a kernel splits its work, has a partial last block, or accumulates error."""
 
+from pathlib import Path
+
 import torch
 import torch.nn.functional as F
 
 from refcompiler.testing.cases import Cases, Random
+from refcompiler.testing.templates import bundles, parsing
+from refcompiler.testing.templates.bundles import Axis
+from refcompiler.testing.templates.programs import Setting
 
 cases = Cases("sizes", one_frontend=True)
 LONG = 70_001  # odd, and beyond 16 bits
@@ -48,3 +53,10 @@ for name, function in ACCUMULATING.items():
         cases.add(
             f"accumulate/{name}/{dtype}", function, Random(4, 4096, dtype=dtype, within=(0, 1))
         )
+
+TEMPLATES = parsing.read(Path(__file__).with_name("templates"))
+for template in TEMPLATES:
+    dtypes = {"float32": "standard", "float16": "standard", "bfloat16": "full"}
+    for name in ["float32"] if "float32_only" in template.flags else dtypes:
+        axis = Axis([Setting(getattr(torch, name))], changes=True, shares_inputs=True)
+        bundles.add(cases, template, name, axis, dtypes[name])

@@ -62,3 +62,8 @@ arguments = Cases("arguments", one_frontend=True)
 ARGUMENTS = parsing.read(Path(__file__).with_name("arguments"))
 for template in ARGUMENTS:
     bundles.add(arguments, template, "float32", axis(values=(*SIGNS, "ties"), changes=True))
+
+specialised = Cases("specialised", one_frontend=True)
+SPECIALISED = parsing.read(Path(__file__).with_name("specialised"))
+for template in SPECIALISED:
+    bundles.add(specialised, template, "float32", Axis(changes=True))

@@ -86,9 +86,8 @@ def standard(op_name, by_dtype):
     """The standard tier's samples, picked by hash: one each in float32, half, and int or bool."""
 
     def priority(pair):
-        is_trivial = bool(re.search(r"^0d|\b0x|x0\b|x0x", pair[1]))
-        is_huge = bool(re.search(r"(\d\dx){4}", pair[1]))
-        return is_trivial, is_huge, opinfo.digest("/".join((op_name, *pair)))
+        dtype_name, name = pair
+        return opinfo.priority(name, f"{op_name}/{dtype_name}")
 
     groups = [["float32"], ["float16", "bfloat16"], ["int32", "int64", "bool"]]
     if re.search(r"_loss$|_copy$|^_|^special|unpool|grid_sampler", op_name):  # seldom compiled

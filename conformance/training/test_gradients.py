@@ -14,8 +14,9 @@ from refcompiler.testing.templates.programs import Setting
 
 from ..fusions import test_rewrites
 from ..models.test_models import MODELS
-from ..ops import opinfo_index, test_operands, test_opinfo
-from ..semantics import test_sequences
+from ..numerics import test_sizes
+from ..ops import opinfo_index, test_operands, test_opinfo, test_sweeps
+from ..semantics import test_nested_graphs, test_sequences
 
 cases = Cases("training")
 
@@ -30,6 +31,8 @@ STRIDED = Axis(
 for templates, axes in (
     (test_operands.TEMPLATES, {"operands": ONE_OP, "layouts": STRIDED}),
     (test_operands.ARGUMENTS, {"arguments": PATTERN}),
+    (test_operands.SPECIALISED, {"specialised": PATTERN}),
+    (test_sizes.TEMPLATES, {"sizes": PATTERN}),
     (test_rewrites.TEMPLATES, {"rewrites": PATTERN}),
     (test_sequences.TEMPLATES, {"sequences": PATTERN}),
 ):
@@ -47,6 +50,13 @@ cases.add(
     Random(Dynamic(3, 5, 9), 8),
     training=True,
 )
+for name, function in test_nested_graphs.SCOPES.items():
+    cases.add(f"scopes/{name}", function, Random(4, 4), Random(4, 4), training=True)
+
+for group, ops in test_sweeps.GROUPS.items():
+    for axis in ("layouts", "sizes"):
+        make = functools.partial(test_sweeps.make, ops, test_sweeps.AXES[axis], training=True)
+        cases.defer(f"sweeps/{group}/{axis}", make, "standard", training=True)
 
 
 def differentiated(op_name, name, case_id, device):

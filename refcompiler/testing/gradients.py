@@ -61,7 +61,7 @@ def _gradients(outputs: list[Any], leaves: dict[str, torch.Tensor]) -> dict[str,
         return {}
     tensors, weights = zip(*seeds, strict=True)
     found = torch.autograd.grad(tensors, [*leaves.values()], weights, materialize_grads=True)
-    return dict(zip(leaves, found, strict=True))
+    return {name: x.to_dense() for name, x in zip(leaves, found, strict=True)}
 
 
 def _is_float(value: Any) -> bool:

@@ -54,7 +54,9 @@ class Sample:
         function = eval(f"lambda {', '.join(tensors)}: op({', '.join(given)})", scope)
         return function, list(tensors.values())
 
-    def runnable(self, device: torch.device) -> tuple[Callable[..., Any], list[torch.Tensor]]:
+    def runnable(
+        self, device: torch.device, may_alias: bool = False
+    ) -> tuple[Callable[..., Any], list[torch.Tensor]]:
         """Like `as_function`. Skips a sample that has no eager result to compare with."""
         function, tensors = self.as_function(device)
         given = [x.to(device, copy=True) for x in tensors]
@@ -64,7 +66,7 @@ class Sample:
             raise unittest.SkipTest(f"eager fails on {device.type}: {first_line(error)}") from None
         # If the op returns a view, clone its inputs first, or a backend has nothing to compute.
         is_view = any(is_alias(x, y) for x in given for y in results)
-        return self.as_function(device, copying=is_view)
+        return self.as_function(device, copying=is_view and not may_alias)
 
     def is_comparable(self) -> bool:
         """Whether the results are real, dense, non-random tensors with data-independent shapes."""
@@ -97,7 +99,7 @@ def database() -> dict[str, Any]:
     return {info.full_name.replace("torch.", ""): info for info in source.op_db}
 
 
-@functools.lru_cache(maxsize=8)
+@functools.lru_cache(maxsize=64)
 def samples(op_name: str, dtype_name: str) -> dict[str, Sample]:
     """An op's samples by name. They are drawn on the CPU, so every device gets the same ones."""
     info, dtype = database().get(op_name), DTYPES[dtype_name]
@@ -142,6 +144,13 @@ def _describe(sample: Sample, dtype: torch.dtype) -> str:
 
     keywords = [f"{key}={describe(value)}" for key, value in sorted(sample.kwargs.items())]
     return ",".join([*map(describe, sample.args), *keywords])
+
+
+def priority(name: str, salt: str) -> tuple[bool, bool, str]:
+    """Sorts samples at random, but puts empty, 0-dim and huge ones last."""
+    is_trivial = bool(re.search(r"^0d|\b0x|x0\b|x0x", name))
+    is_huge = bool(re.search(r"(\d\dx){4}", name))
+    return is_trivial, is_huge, digest(f"{salt}/{name}")
 
 
 def digest(text: str) -> str:

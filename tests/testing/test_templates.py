@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from conformance.fusions import test_rewrites
+from conformance.numerics import test_sizes
 from conformance.ops import test_operands
 from conformance.semantics import test_sequences
 from refcompiler.testing import adapters
@@ -21,6 +22,8 @@ CPU = torch.device("cpu")
 SUITE = [
     *test_operands.TEMPLATES,
     *test_operands.ARGUMENTS,
+    *test_operands.SPECIALISED,
+    *test_sizes.TEMPLATES,
     *test_rewrites.TEMPLATES,
     *test_sequences.TEMPLATES,
 ]

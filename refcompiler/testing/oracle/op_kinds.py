@@ -85,7 +85,10 @@ _LOSSES = _names(
     soft_margin_loss _ctc_loss_backward
     """
 )
-CONTAIN_A_SUM = SOFTMAXES | _CENTRING_NORMS | _OTHER_NORMS | _LOSSES | {"logsumexp"}
+SCANS = _names("cumsum cumprod")
+# A product is a sum of logarithms, and its relative error grows in the same way.
+_OTHER_SUMS = _names("logsumexp prod cumprod")
+CONTAIN_A_SUM = SOFTMAXES | _CENTRING_NORMS | _OTHER_NORMS | _LOSSES | _OTHER_SUMS
 
 
 def subtracts_its_mean(name: str, args: Any) -> bool:

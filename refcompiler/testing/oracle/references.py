@@ -12,6 +12,7 @@ from refcompiler.testing.oracle import op_kinds
 from refcompiler.torch_compat import OpOverload, TorchDispatchMode, pytree, schema
 
 FLOAT32_ROUNDOFF = 2.0**-24
+TF32_ROUNDOFF = 2.0**-11
 _CAST = torch.ops.aten._to_copy.default
 
 
@@ -65,6 +66,9 @@ class Float64(TorchDispatchMode):
     ) -> None:
         super().__init__()
         self.noise, self.exact_casts = noise, exact_casts
+        # TF32 is modelled by truncation, which is worse than rounding. In a result of few elements
+        # its errors may cancel by luck, so further runs draw errors of rounding's size instead.
+        self.truncates = seed == 0
         self.generator = torch.Generator().manual_seed(seed)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -112,10 +116,13 @@ class Float64(TorchDispatchMode):
         if is_matmul and noise.half_accumulation:
             size = max(size, _half_sum_noise(terms))
 
+        if is_matmul and noise.tf32 and not self.truncates:
+            size = max(size, TF32_ROUNDOFF)
+
         def disturb(x: Any) -> Any:
             if not _is_float(x):
                 return x
-            if is_matmul and noise.tf32:  # model TF32 by truncation, which is worse than rounding
+            if is_matmul and noise.tf32 and self.truncates:
                 kept = (x.contiguous().view(torch.int64) & -(1 << 42)).view(torch.float64)
                 x = torch.where(x.isfinite(), kept, x)
             return self._jitter(x, size)
@@ -134,7 +141,7 @@ def _only_computes(op: Any) -> bool:
 def _summands(args: Sequence[Any], result: Any, name: str) -> int:
     """How many terms each sum inside a reduction, a softmax or a norm has."""
     x = next(filter(_is_float, args))
-    if x.dim() and (name in op_kinds.SOFTMAXES or name == "cumsum") and isinstance(args[1], int):
+    if x.dim() and name in op_kinds.SOFTMAXES | op_kinds.SCANS and isinstance(args[1], int):
         return x.shape[args[1]]
     counts = [y.numel() for y in pytree.tree_leaves(result) if _is_float(y) and y.numel()]
     return x.numel() // min(counts, default=1)

@@ -62,12 +62,14 @@ def why_left_out(program: Program, axis: Axis, device: torch.device) -> str | No
     return why_eager_rejects(_case("trial", [program], first_call, frozenset()), device)
 
 
-def why_eager_rejects(case: Case, device: torch.device) -> str | None:
+def why_eager_rejects(case: Case, device: torch.device, every_call: bool = False) -> str | None:
     """Why eager cannot make a case's first call, or gets nothing to compare; None if it can."""
     try:
-        model, (args, _) = case.build(device), case.calls(device, count=1)[0]
-        with torch.no_grad():
-            result = WithGradients(model)(*args)["gradients"] if case.training else model(*args)
+        model = case.build(device)
+        # The first call's arguments come again in the second call and the last.
+        for args, _ in case.calls(device)[1:-1] if every_call else case.calls(device, count=1):
+            with torch.no_grad():
+                result = WithGradients(model)(*args)["gradients"] if case.training else model(*args)
     except (RuntimeError, TypeError, ValueError, IndexError, AssertionError) as error:
         return first_line(error)
     return None if pytree.tree_leaves(result) else "nothing in it has a gradient"

@@ -21,6 +21,10 @@ def _channels_last(shape: Shape) -> tuple[Shape, str]:
     return (shape[0] + 1, *shape[2:], shape[1]), "[1:].movedim(-1, 1)"
 
 
+def _channel_slice(shape: Shape) -> tuple[Shape, str]:
+    return (shape[0], *shape[2:], shape[1] + 3), "[..., 1:-2].movedim(-1, 1)"
+
+
 def _offset(shape: Shape) -> tuple[Shape, str]:
     return (shape[0] + 1, *shape[1:]), "[1:]"
 
@@ -47,6 +51,7 @@ LAYOUTS: dict[str, tuple[Callable[[Shape], tuple[Shape, str]], int]] = {
     "stepped": (_stepped, 1),
     "expanded": (_expanded, 1),
     "offset": (_offset, 1),
+    "channel_slice": (_channel_slice, 3),  # some channels of a channels_last tensor
 }
 
 

@@ -31,8 +31,8 @@ CONSTANTS = {
     "i64": torch.int64,
 }
 MODULES = {"torch": torch, "F": torch.nn.functional, "aten": torch.ops.aten}
-# The views that the layout axis takes in the graph. A plain offset is part of the others.
-VIEW_LAYOUTS = [name for name in operands.LAYOUTS if name != "offset"]
+# The views that the layout axis takes in the graph. The other layouts are only for arguments.
+VIEW_LAYOUTS = ["transposed", "channels_last", "sliced", "stepped", "expanded"]
 
 
 @dataclasses.dataclass(frozen=True)

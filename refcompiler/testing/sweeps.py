@@ -1,0 +1,220 @@
+"""Varies OpInfo samples along one axis, so that every op meets each layout, size and dtype.
+
+Templates vary the common ops in depth. A sweep varies all ops a little, several to a graph.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+import unittest
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from refcompiler.testing import opinfo
+from refcompiler.testing.cases import Case, Guarded, Random
+from refcompiler.testing.opinfo import Sample
+from refcompiler.testing.templates import bundles, operands
+from refcompiler.torch_compat import FakeTensorMode
+
+Specs = list[Random]
+Observer = Callable[..., Any]
+_MOST_ELEMENTS = 40_000  # in one operand
+
+
+@dataclasses.dataclass(frozen=True)
+class Variation:
+    """A change to a sample's tensors. It is tried on an op's samples until eager accepts one."""
+
+    name: str
+    # Maps the tensors to the operands of each call. No calls: it does not suit this sample.
+    calls: Callable[[list[torch.Tensor]], list[Specs]]
+    dtype_name: str = "float32"  # of the samples that it starts from
+    in_place: bool = False  # call `add_` for `add`
+    resizes: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class _Part:
+    label: str
+    function: Callable[..., Any]
+    calls: list[Specs]
+    observe: Observer | None
+
+
+def _fixed(tensor: torch.Tensor, layout: str | None = None) -> Random:
+    """An operand that has this tensor's values on every call."""
+    shape, view = operands.laid_out(tuple(tensor.shape), layout)
+
+    def fill(memory: torch.Tensor) -> torch.Tensor:
+        return eval(f"x{view}", {"x": memory}).copy_(tensor)  # type: ignore[no-any-return]
+
+    # The gaps hold values that are no valid index, and that spoil a sum.
+    within = None if tensor.dtype == torch.bool else (100, 120)
+    return Random(*shape, dtype=tensor.dtype, within=within, then=fill)
+
+
+def _like(tensor: torch.Tensor, shape: Sequence[Any]) -> Random:
+    """An operand with new values from this tensor's range. It is sorted if the tensor is."""
+    low, high = float(tensor.min()), float(tensor.max()) + (not tensor.is_floating_point())
+    is_sorted = tensor.dim() and tensor.shape[-1] > 2 and torch.equal(tensor, tensor.sort().values)
+    then = (lambda x: x.sort().values) if is_sorted else None
+    return Random(*shape, dtype=tensor.dtype, within=(low, high), then=then)
+
+
+def in_layouts(first: str | None, others: str | None, in_place: bool = False) -> Variation:
+    def calls(tensors: list[torch.Tensor]) -> list[Specs]:
+        layouts = [first, *[others] * (len(tensors) - 1)]
+        changes = any(layout and x.numel() > 1 for x, layout in zip(tensors, layouts, strict=True))
+        return [[*map(_fixed, tensors, layouts)]] * changes
+
+    name = f"{first or 'dense'} and {others or 'dense'}" + ", in place" * in_place
+    return Variation(name, calls, in_place=in_place)
+
+
+def resized(dim: int, size: int | Guarded) -> Variation:
+    """Resizes a dimension of the first operand, and those that eager needs to match it."""
+
+    def calls(tensors: list[torch.Tensor]) -> list[Specs]:
+        if not tensors[0].dim() or not all(x.numel() and x.isfinite().all() for x in tensors):
+            return []
+        first, *others = (list[Any](x.shape) for x in tensors)
+        old, first[dim] = first[dim], size
+        # In another operand, the same size is likeliest to belong at the same place.
+        for shape in others:
+            places = [at for at in (dim, *range(len(shape))) if shape and shape[at] == old]
+            if places:
+                shape[places[0]] = size
+        specs = [*map(_like, tensors, [first, *others])]
+        return [specs] * all(math.prod(x.shape_at("max")) <= _MOST_ELEMENTS for x in specs)
+
+    what = "dynamic" if isinstance(size, Guarded) else size
+    return Variation(f"size {what} in dimension {dim}", calls, resizes=True)
+
+
+def in_dtype(dtype: torch.dtype) -> Variation:
+    source = "float32" if dtype.is_floating_point else "int32"
+
+    def cast(x: torch.Tensor) -> torch.Tensor:
+        if x.dtype != opinfo.DTYPES[source]:  # an index or a mask
+            return x
+        # A third of a float32 is no float32, so rounding to that shows.
+        return x.double() * (1 - 2**-30 / 3) if source == "float32" else _as_integers(x, dtype)
+
+    name = str(dtype).removeprefix("torch.")
+    return Variation(name, lambda xs: [[_fixed(cast(x)) for x in xs]], source)
+
+
+def _as_integers(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return (x if dtype.is_signed else x.abs()).to(dtype)
+
+
+def on_values(*kinds: str) -> Variation:
+    """One call for each kind of values that templates have."""
+
+    def spec(x: torch.Tensor, kind: str) -> Random:
+        if not x.is_floating_point():
+            return _fixed(x)
+        return operands.Operand(tuple(x.shape)).spec(x.dtype, kind, None)
+
+    def calls(tensors: list[torch.Tensor]) -> list[Specs]:
+        return [[spec(x, kind) for x in tensors] for kind in kinds] * (tensors[0].numel() >= 20)
+
+    return Variation("values", calls)
+
+
+def bundle(
+    names: Mapping[str, Mapping[str, Sequence[str]]],
+    variations: Sequence[Variation],
+    observer_for: Callable[[str, Sample], Observer | None],
+    case_id: str,
+    device: torch.device,
+    training: bool = False,
+) -> Case:
+    """One case for all the variations of some ops. `names` has their samples, by op and dtype."""
+    parts = []
+    for op_name, by_dtype in names.items():
+        for variation in variations:
+            own = by_dtype.get(variation.dtype_name, ())
+            found = _parts(
+                op_name, own, variation, functools.partial(observer_for, op_name), device
+            )
+            accepted = (part for part in found if _is_accepted(part, device, training))
+            parts += itertools.islice(accepted, 1)
+    if not parts:
+        raise unittest.SkipTest(f"eager runs none of these ops so, on {device.type}")
+    return _case(case_id, parts, training)
+
+
+def _parts(
+    op_name: str,
+    names: Sequence[str],
+    variation: Variation,
+    observer_for: Callable[[Sample], Observer | None],
+    device: torch.device,
+) -> Iterator[_Part]:
+    samples = opinfo.samples(op_name, variation.dtype_name) if names else {}
+    # Each variation prefers other samples, so that together they cover more arguments.
+    order = sorted(samples.keys() & names, key=lambda x: opinfo.priority(x, variation.name))
+    for name in order:
+        sample = samples[name]
+        if variation.in_place:
+            sample = dataclasses.replace(sample, op=opinfo.database()[op_name].inplace_variant)
+        try:
+            function, tensors = sample.runnable(device, may_alias=variation.in_place)
+        except unittest.SkipTest:
+            continue
+        is_small = tensors and all(x.numel() <= _MOST_ELEMENTS for x in tensors)
+        calls = variation.calls(tensors) if is_small else []
+        if calls and (not variation.resizes or _has_valid_shapes(function, calls[0])):
+            label = f"{op_name}/{variation.dtype_name}/{name} [{variation.name}]"
+            yield _Part(label, function, calls, observer_for(sample))
+
+
+def _has_valid_shapes(function: Callable[..., Any], specs: Specs) -> bool:
+    """Some eager kernels check no sizes, and would read past a resized operand. Fake ones check."""
+    try:
+        with FakeTensorMode():
+            function(*(torch.empty(spec.shape_at("opt"), dtype=spec.dtype) for spec in specs))
+    except (RuntimeError, ValueError, IndexError, AssertionError):
+        return False
+    return True
+
+
+def _is_accepted(part: _Part, device: torch.device, training: bool) -> bool:
+    if training and part.observe:
+        return False
+    return not bundles.why_eager_rejects(_case("trial", [part], training), device, every_call=True)
+
+
+def _case(case_id: str, parts: Sequence[_Part], training: bool) -> Case:
+    scope = {f"op{number}": part.function for number, part in enumerate(parts)}
+    names = [[f"x{n}_{at}" for at in range(len(x.calls[0]))] for n, x in enumerate(parts)]
+    # Written out as source, since Dynamo is slow to trace loops over lists.
+    entries = [f"{x.label!r}: op{n}({', '.join(names[n])})" for n, x in enumerate(parts)]
+    arguments = ", ".join(name for own in names for name in own)
+    function = eval(f"lambda {arguments}: {{{', '.join(entries)}}}", scope)
+    first, *more = (
+        [x for specs in call for x in specs] for call in zip(*(x.calls for x in parts), strict=True)
+    )
+
+    def observe(outputs: dict[str, Any], *args: torch.Tensor) -> dict[str, Any]:
+        seen, remaining = dict(outputs), iter(args)
+        for part in parts:
+            own = [next(remaining) for _ in part.calls[0]]
+            if part.observe:
+                seen[part.label] = part.observe(outputs[part.label], *own)
+        return seen
+
+    return Case(
+        case_id,
+        function,
+        first,
+        more=more,
+        observe=observe if any(part.observe for part in parts) else None,
+        may_fall_back=True,  # the `opinfo` area checks what a backend supports, op by op
+        recompiles=any(spec.is_dynamic for spec in first),
+        training=training,
+    )
