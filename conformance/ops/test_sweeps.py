@@ -21,9 +21,11 @@ UNINITIALISED = "empty|^resize"
 SYNONYMS = r"^__r|^m?H$|^mT$|^trapz|^vdot|^true_divide|upsample_(bi|ne)|^unsafe_|\.unbiased"
 READS_MEMORY = "as_strided"  # its result depends on more than its operand's values
 NOT_FUNCTIONALIZED = "polygamma"  # AOTAutograd refuses its in-place form
+RESHAPES = "squeeze|^t$|^transpose$"  # in place, `state/reshapes-an-input` checks these
 CASTS_TO_INTEGERS = "^(byte|char|short|int|long)$"  # undefined outside the integer's range
 # With indices that are drawn afresh, these would write twice to one place, or be invalid.
 NEEDS_ITS_INDICES = "^(scatter|put|index_copy|index_put)$|unpool|embedding_bag|multilabel_margin"
+NOT_RESIZED = f"{NEEDS_ITS_INDICES}|{READS_MEMORY}"
 # Only for these does PyTorch specify a result on all values.
 ELEMENTWISE_AND_REDUCTIONS = ("UnaryUfuncInfo", "BinaryUfuncInfo", "ReductionOpInfo")
 
@@ -41,9 +43,9 @@ AXES = {
     "in-place": Sweep(
         "standard",
         [in_layouts("stepped", None, in_place=True)],
-        f"{READS_MEMORY}|{NOT_FUNCTIONALIZED}",
+        f"{READS_MEMORY}|{NOT_FUNCTIONALIZED}|{RESHAPES}",
     ),
-    "sizes": Sweep("standard", [resized(-1, 67), resized(0, 1)], NEEDS_ITS_INDICES),
+    "sizes": Sweep("standard", [resized(-1, 67), resized(0, 1)], NOT_RESIZED),
     "values": Sweep(
         "standard",
         [on_values("ties", "wide", "tiny", "large-mean")],
@@ -55,8 +57,8 @@ AXES = {
     ),
     "short-integers": Sweep("standard", [in_dtype(torch.int8), in_dtype(torch.uint8)]),
     "float64": Sweep("standard", [in_dtype(torch.float64)]),
-    "more-sizes": Sweep("full", [resized(-1, 1031), resized(0, 67)], NEEDS_ITS_INDICES),
-    "dynamic": Sweep("full", [resized(-1, Guarded(6, 11, 20))], NEEDS_ITS_INDICES),
+    "more-sizes": Sweep("full", [resized(-1, 1031), resized(0, 67)], NOT_RESIZED),
+    "dynamic": Sweep("full", [resized(-1, Guarded(6, 11, 20))], NOT_RESIZED),
 }
 
 # A case has the ops from one of these names up to the next. They are fixed, so that a case keeps

@@ -58,7 +58,7 @@ for name, function in {
 
 def branches(x, y):
     shared = x * 2
-    first = torch.cond(y[0, 0] > 0, lambda a, b: a - b, lambda a, b: b.T @ a, (shared, y))
+    first = torch.cond(y[0, 0] > 0, lambda a, b: a - b, lambda a, b: b.t() @ a, (shared, y))
     second = torch.cond(y[0, 0] > 0, lambda a, b: a * b, lambda a, b: b - a + shared, (y, first))
     return first, second, shared
 

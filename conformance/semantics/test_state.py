@@ -79,3 +79,4 @@ def after_contiguous(x):
 
 
 cases.add("write-after-contiguous", after_contiguous, X, more=[(Random(4, 4, then=torch.t),)])
+cases.add("reshapes-an-input", lambda x: x.t_() * 2, Random(3, 4), may_fall_back=True)

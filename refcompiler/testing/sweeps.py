@@ -6,10 +6,12 @@ Templates vary the common ops in depth. A sweep varies all ops a little, several
 import dataclasses
 import functools
 import itertools
+import logging
 import math
 import unittest
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -22,6 +24,7 @@ from refcompiler.torch_compat import FakeTensorMode
 Specs = list[Random]
 Observer = Callable[..., Any]
 _MOST_ELEMENTS = 40_000  # in one operand
+_FAKE_TENSOR_LOG = logging.getLogger(FakeTensorMode.__module__)  # logs each rejected call
 
 
 @dataclasses.dataclass(frozen=True)
@@ -176,9 +179,9 @@ def _parts(
 def _has_valid_shapes(function: Callable[..., Any], specs: Specs) -> bool:
     """Some eager kernels check no sizes, and would read past a resized operand. Fake ones check."""
     try:
-        with FakeTensorMode():
+        with FakeTensorMode(), mock.patch.object(_FAKE_TENSOR_LOG, "disabled", True):
             function(*(torch.empty(spec.shape_at("opt"), dtype=spec.dtype) for spec in specs))
-    except (RuntimeError, ValueError, IndexError, AssertionError):
+    except (RuntimeError, ValueError, IndexError, AssertionError, ZeroDivisionError):
         return False
     return True
 
