@@ -16,6 +16,7 @@ from ..fusions import test_rewrites
 from ..models.test_models import MODELS
 from ..numerics import test_sizes
 from ..ops import opinfo_index, test_operands, test_opinfo, test_sweeps
+from ..regressions import test_reported
 from ..semantics import test_nested_graphs, test_sequences
 
 cases = Cases("training")
@@ -35,6 +36,7 @@ for templates, axes in (
     (test_sizes.TEMPLATES, {"sizes": PATTERN}),
     (test_rewrites.TEMPLATES, {"rewrites": PATTERN}),
     (test_sequences.TEMPLATES, {"sequences": PATTERN}),
+    (test_reported.TEMPLATES, {"reported": PATTERN}),
 ):
     for template in templates:
         for name, axis in axes.items() if "no_gradients" not in template.flags else ():

@@ -8,6 +8,7 @@ import torch
 from conformance.fusions import test_rewrites
 from conformance.numerics import test_sizes
 from conformance.ops import test_operands
+from conformance.regressions import test_reported
 from conformance.semantics import test_sequences
 from refcompiler.testing import adapters
 from refcompiler.testing.cases import Case, Net, Random
@@ -26,6 +27,7 @@ SUITE = [
     *test_sizes.TEMPLATES,
     *test_rewrites.TEMPLATES,
     *test_sequences.TEMPLATES,
+    *test_reported.TEMPLATES,
 ]
 
 
