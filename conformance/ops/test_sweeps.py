@@ -57,6 +57,12 @@ AXES = {
     ),
     "short-integers": Sweep("standard", [in_dtype(torch.int8), in_dtype(torch.uint8)]),
     "float64": Sweep("standard", [in_dtype(torch.float64)]),
+    "constants": Sweep("standard", [sweeps.as_constants()], READS_MEMORY),
+    "transposes": Sweep(
+        "standard",
+        [*map(sweeps.between_transposes, [sweeps.unchanged(), resized(-1, 1)])],
+        NOT_RESIZED,
+    ),
     "more-sizes": Sweep("full", [resized(-1, 1031), resized(0, 67)], NOT_RESIZED),
     "dynamic": Sweep("full", [resized(-1, Guarded(6, 11, 20))], NOT_RESIZED),
 }

@@ -6,7 +6,7 @@ import unittest
 
 import torch
 
-from refcompiler.testing import opinfo
+from refcompiler.testing import opinfo, sweeps
 from refcompiler.testing.cases import Cases, Dynamic, Net, Random
 from refcompiler.testing.templates import bundles
 from refcompiler.testing.templates.bundles import Axis
@@ -55,9 +55,13 @@ cases.add(
 for name, function in test_nested_graphs.SCOPES.items():
     cases.add(f"scopes/{name}", function, Random(4, 4), Random(4, 4), training=True)
 
+SWEEPS = {axis: test_sweeps.AXES[axis] for axis in ("layouts", "sizes")}
+SWEEPS["summed"] = test_sweeps.Sweep("standard", [sweeps.summed()], test_sweeps.READS_MEMORY)
 for group, ops in test_sweeps.GROUPS.items():
-    for axis in ("layouts", "sizes"):
-        make = functools.partial(test_sweeps.make, ops, test_sweeps.AXES[axis], training=True)
+    for axis, sweep in SWEEPS.items():
+        # AOTAutograd gets the gradient of a returned `unfold` wrong. `unfold_copy` stands for it.
+        kept = [op for op in ops if op != "unfold"]
+        make = functools.partial(test_sweeps.make, kept, sweep, training=True)
         cases.defer(f"sweeps/{group}/{axis}", make, "standard", training=True)
 
 

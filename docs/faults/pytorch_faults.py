@@ -33,9 +33,18 @@ def exported(function):
 
 
 def observe(f, *args):
-    """The result, or the gradient of its sum if the first input requires one."""
+    """The result, or a gradient if the first input requires one. Element `i` has the weight `i`."""
     result = f(*args)
-    return torch.autograd.grad(result.sum(), args[0])[0] if args[0].requires_grad else result
+    if not args[0].requires_grad:
+        return result
+    weights = torch.arange(float(result.numel())).view(result.shape)
+    return torch.autograd.grad(result, args[0], weights)[0]
+
+
+def write_through_unfold(x):
+    y = x.clone()
+    y.unfold(0, 1, 2).add_(1)
+    return y
 
 
 EYE = torch.eye(2)[None, None]
@@ -53,6 +62,12 @@ FAULTS = {
         F.multilabel_margin_loss,
         torch.zeros(1, 3),
         tensor([[0, -1, 2]]),
+    ),
+    "unfold_write": (aot_autograd, write_through_unfold, torch.ones(3)),
+    "unfold_gradient": (
+        aot_autograd,
+        lambda x: x.clone().unfold(0, 2, 1),
+        torch.zeros(3, requires_grad=True),
     ),
     "attention_gradient": (
         core_aten,

@@ -23,6 +23,7 @@ from refcompiler.torch_compat import FakeTensorMode
 
 Specs = list[Random]
 Observer = Callable[..., Any]
+Function = Callable[..., Any]
 _MOST_ELEMENTS = 40_000  # in one operand
 _FAKE_TENSOR_LOG = logging.getLogger(FakeTensorMode.__module__)  # logs each rejected call
 
@@ -37,6 +38,8 @@ class Variation:
     dtype_name: str = "float32"  # of the samples that it starts from
     in_place: bool = False  # call `add_` for `add`
     resizes: bool = False
+    # Maps the op and the sample's tensors to what is compiled in the op's place.
+    surround: Callable[[Function, list[torch.Tensor]], Function] = lambda function, _: function
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +48,7 @@ class _Part:
     function: Callable[..., Any]
     calls: list[Specs]
     observe: Observer | None
+    is_surrounded: bool  # an observer would then get other operands and results than the op's
 
 
 def _fixed(tensor: torch.Tensor, layout: str | None = None) -> Random:
@@ -95,6 +99,64 @@ def resized(dim: int, size: int | Guarded) -> Variation:
 
     what = "dynamic" if isinstance(size, Guarded) else size
     return Variation(f"size {what} in dimension {dim}", calls, resizes=True)
+
+
+def as_constants() -> Variation:
+    """The operands are literals in the program, so a backend may compute the op as it compiles."""
+
+    def surround(function: Function, tensors: list[torch.Tensor]) -> Function:
+        literals = [
+            f"torch.tensor({x.tolist()}, dtype={x.dtype}, device=x.device)" for x in tensors
+        ]
+        scope = {"op": function, "torch": torch, "inf": math.inf, "nan": math.nan}
+        return eval(f"lambda x: op({', '.join(literals)})", scope)  # type: ignore[no-any-return]
+
+    def calls(tensors: list[torch.Tensor]) -> list[Specs]:
+        return [[Random(1)]] * all(0 < x.numel() <= 125 for x in tensors)
+
+    return Variation("constants", calls, surround=surround)
+
+
+def between_transposes(base: Variation) -> Variation:
+    """Backends move transposes through an op to cancel them, and must renumber its dimensions."""
+
+    def calls(tensors: list[torch.Tensor]) -> list[Specs]:
+        found = base.calls(tensors) if tensors[0].dim() > 1 else []
+        return [[_rotated(first), *others] for first, *others in found]
+
+    def surround(function: Function, _: list[torch.Tensor]) -> Function:
+        def run(x: torch.Tensor, *others: torch.Tensor) -> Any:
+            y = function(x.movedim(0, -1), *others)
+            return y.movedim(-1, 0).clone() if torch.is_tensor(y) and y.dim() > 1 else y
+
+        return run
+
+    name = f"{base.name}, between transposes"
+    return dataclasses.replace(base, name=name, calls=calls, surround=surround)
+
+
+def _rotated(spec: Random) -> Random:
+    def then(x: torch.Tensor) -> torch.Tensor:
+        return (spec.then(x) if spec.then else x).movedim(-1, 0).contiguous()
+
+    return Random(*spec.shape_at("opt"), dtype=spec.dtype, within=spec.within, then=then)
+
+
+def unchanged() -> Variation:
+    return Variation("dense", lambda xs: [[*map(_fixed, xs)]] * (xs[0].numel() > 1))
+
+
+def summed() -> Variation:
+    """The op's gradient then arrives as one number, expanded with strides of 0."""
+
+    def surround(function: Function, _: list[torch.Tensor]) -> Function:
+        def run(*operands: torch.Tensor) -> Any:
+            y = function(*operands)
+            return (y[0] if isinstance(y, tuple | list) else y).sum()
+
+        return run
+
+    return dataclasses.replace(unchanged(), name="summed", surround=surround)
 
 
 def in_dtype(dtype: torch.dtype) -> Variation:
@@ -171,23 +233,29 @@ def _parts(
             continue
         is_small = tensors and all(x.numel() <= _MOST_ELEMENTS for x in tensors)
         calls = variation.calls(tensors) if is_small else []
-        if calls and (not variation.resizes or _has_valid_shapes(function, calls[0])):
+        if not calls:
+            continue
+        whole = variation.surround(function, tensors)
+        if not variation.resizes or _has_valid_shapes(whole, calls[0]):
             label = f"{op_name}/{variation.dtype_name}/{name} [{variation.name}]"
-            yield _Part(label, function, calls, observer_for(sample))
+            yield _Part(label, whole, calls, observer_for(sample), whole is not function)
 
 
-def _has_valid_shapes(function: Callable[..., Any], specs: Specs) -> bool:
+def _has_valid_shapes(function: Function, specs: Specs) -> bool:
     """Some eager kernels check no sizes, and would read past a resized operand. Fake ones check."""
     try:
         with FakeTensorMode(), mock.patch.object(_FAKE_TENSOR_LOG, "disabled", True):
-            function(*(torch.empty(spec.shape_at("opt"), dtype=spec.dtype) for spec in specs))
+            empty = [torch.empty(spec.shape_at("opt"), dtype=spec.dtype) for spec in specs]
+            function(
+                *(spec.then(x) if spec.then else x for spec, x in zip(specs, empty, strict=True))
+            )
     except (RuntimeError, ValueError, IndexError, AssertionError, ZeroDivisionError):
         return False
     return True
 
 
 def _is_accepted(part: _Part, device: torch.device, training: bool) -> bool:
-    if training and part.observe:
+    if part.observe and (training or part.is_surrounded):
         return False
     return not bundles.why_eager_rejects(_case("trial", [part], training), device, every_call=True)
 
@@ -211,6 +279,9 @@ def _case(case_id: str, parts: Sequence[_Part], training: bool) -> Case:
                 seen[part.label] = part.observe(outputs[part.label], *own)
         return seen
 
+    # `WithGradients` names each gradient by these.
+    owners = (f"operand {at} of {x.label}" for x in parts for at in range(len(x.calls[0])))
+    function.labels = {f"args[{number}]": owner for number, owner in enumerate(owners)}
     return Case(
         case_id,
         function,
