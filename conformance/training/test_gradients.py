@@ -55,12 +55,15 @@ cases.add(
 for name, function in test_nested_graphs.SCOPES.items():
     cases.add(f"scopes/{name}", function, Random(4, 4), Random(4, 4), training=True)
 
+NOT_SWEPT = {
+    "unfold",  # AOTAutograd gets the gradient of this view wrong; `unfold_copy` stands for it
+    "index_fill",  # its backward pass can break the graph, which would split up the whole case
+}
 SWEEPS = {axis: test_sweeps.AXES[axis] for axis in ("layouts", "sizes")}
 SWEEPS["summed"] = test_sweeps.Sweep("standard", [sweeps.summed()], test_sweeps.READS_MEMORY)
 for group, ops in test_sweeps.GROUPS.items():
     for axis, sweep in SWEEPS.items():
-        # AOTAutograd gets the gradient of a returned `unfold` wrong. `unfold_copy` stands for it.
-        kept = [op for op in ops if op != "unfold"]
+        kept = [op for op in ops if op not in NOT_SWEPT]
         make = functools.partial(test_sweeps.make, kept, sweep, training=True)
         cases.defer(f"sweeps/{group}/{axis}", make, "standard", training=True)
 
