@@ -4,12 +4,10 @@ Templates vary the common ops in depth. A sweep varies all ops a little, several
 """
 
 import dataclasses
-import functools
-import itertools
 import logging
 import math
 import unittest
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -48,7 +46,6 @@ class _Part:
     function: Callable[..., Any]
     calls: list[Specs]
     observe: Observer | None
-    is_surrounded: bool  # an observer would then get other operands and results than the op's
 
 
 def _fixed(tensor: torch.Tensor, layout: str | None = None) -> Random:
@@ -63,9 +60,11 @@ def _fixed(tensor: torch.Tensor, layout: str | None = None) -> Random:
     return Random(*shape, dtype=tensor.dtype, within=within, then=fill)
 
 
-def _like(tensor: torch.Tensor, shape: Sequence[Any]) -> Random:
+def _like(tensor: torch.Tensor, shape: Sequence[Any], only_zeros: bool) -> Random:
     """An operand with new values from this tensor's range. It is sorted if the tensor is."""
     low, high = float(tensor.min()), float(tensor.max()) + (not tensor.is_floating_point())
+    if only_zeros:
+        low, high = 0, 1
     is_sorted = tensor.dim() and tensor.shape[-1] > 2 and torch.equal(tensor, tensor.sort().values)
     then = (lambda x: x.sort().values) if is_sorted else None
     return Random(*shape, dtype=tensor.dtype, within=(low, high), then=then)
@@ -94,7 +93,9 @@ def resized(dim: int, size: int | Guarded) -> Variation:
             places = [at for at in (dim, *range(len(shape))) if shape and shape[at] == old]
             if places:
                 shape[places[0]] = size
-        specs = [*map(_like, tensors, [first, *others])]
+        # The integer operands are indices, and a dimension of size 1 has only the index 0.
+        zeros = [size == 1 and x.dtype in (torch.int32, torch.int64) for x in tensors]
+        specs = [*map(_like, tensors, [first, *others], zeros)]
         return [specs] * all(math.prod(x.shape_at("max")) <= _MOST_ELEMENTS for x in specs)
 
     what = "dynamic" if isinstance(size, Guarded) else size
@@ -199,46 +200,59 @@ def bundle(
     training: bool = False,
 ) -> Case:
     """One case for all the variations of some ops. `names` has their samples, by op and dtype."""
-    parts = []
-    for op_name, by_dtype in names.items():
-        for variation in variations:
-            own = by_dtype.get(variation.dtype_name, ())
-            found = _parts(
-                op_name, own, variation, functools.partial(observer_for, op_name), device
-            )
-            accepted = (part for part in found if _is_accepted(part, device, training))
-            parts += itertools.islice(accepted, 1)
+    found = (
+        _first_accepted(op_name, by_dtype, variation, observer_for, device, training)
+        for op_name, by_dtype in names.items()
+        for variation in variations
+    )
+    parts = [part for part in found if part]
     if not parts:
         raise unittest.SkipTest(f"eager runs none of these ops so, on {device.type}")
     return _case(case_id, parts, training)
 
 
-def _parts(
+def _first_accepted(
     op_name: str,
-    names: Sequence[str],
+    names_by_dtype: Mapping[str, Sequence[str]],
     variation: Variation,
-    observer_for: Callable[[Sample], Observer | None],
+    observer_for: Callable[[str, Sample], Observer | None],
     device: torch.device,
-) -> Iterator[_Part]:
+    training: bool,
+) -> _Part | None:
+    names = names_by_dtype.get(variation.dtype_name, ())
     samples = opinfo.samples(op_name, variation.dtype_name) if names else {}
     # Each variation prefers other samples, so that together they cover more arguments.
-    order = sorted(samples.keys() & names, key=lambda x: opinfo.priority(x, variation.name))
-    for name in order:
+    for name in sorted(samples.keys() & names, key=lambda x: opinfo.priority(x, variation.name)):
         sample = samples[name]
         if variation.in_place:
             sample = dataclasses.replace(sample, op=opinfo.database()[op_name].inplace_variant)
-        try:
-            function, tensors = sample.runnable(device, may_alias=variation.in_place)
-        except unittest.SkipTest:
-            continue
-        is_small = tensors and all(x.numel() <= _MOST_ELEMENTS for x in tensors)
-        calls = variation.calls(tensors) if is_small else []
-        if not calls:
-            continue
-        whole = variation.surround(function, tensors)
-        if not variation.resizes or _has_valid_shapes(whole, calls[0]):
-            label = f"{op_name}/{variation.dtype_name}/{name} [{variation.name}]"
-            yield _Part(label, whole, calls, observer_for(sample), whole is not function)
+        label = f"{op_name}/{variation.dtype_name}/{name} [{variation.name}]"
+        # The CPU goes first. It raises an error for an invalid value, which would poison a GPU.
+        for each in dict.fromkeys([torch.device("cpu"), device]):
+            part = _part(label, sample, variation, observer_for(op_name, sample), each)
+            if not (part and _is_accepted(part, each, training)):
+                break
+        else:
+            return part
+    return None
+
+
+def _part(
+    label: str, sample: Sample, variation: Variation, observe: Observer | None, device: torch.device
+) -> _Part | None:
+    try:
+        op, tensors = sample.runnable(device, may_alias=variation.in_place)
+    except unittest.SkipTest:
+        return None
+    is_small = tensors and all(x.numel() <= _MOST_ELEMENTS for x in tensors)
+    if not (is_small and (calls := variation.calls(tensors))):
+        return None
+    function = variation.surround(op, tensors)
+    if observe and function is not op:  # the observer knows only the op's operands and results
+        return None
+    if variation.resizes and not _has_valid_shapes(function, calls[0]):
+        return None
+    return _Part(label, function, calls, observe)
 
 
 def _has_valid_shapes(function: Function, specs: Specs) -> bool:
@@ -255,7 +269,7 @@ def _has_valid_shapes(function: Function, specs: Specs) -> bool:
 
 
 def _is_accepted(part: _Part, device: torch.device, training: bool) -> bool:
-    if part.observe and (training or part.is_surrounded):
+    if training and part.observe:
         return False
     return not bundles.why_eager_rejects(_case("trial", [part], training), device, every_call=True)
 

@@ -100,7 +100,6 @@ class Program:
     def function(self) -> Callable[..., Any]:
         body = textwrap.indent("\n".join(map(ast.unparse, self.statements)), "    ")
         scope = {**CONSTANTS, **MODULES, "n": self.setting.size, "device": self._device}
-        scope["__name__"] = __name__  # Dynamo looks up the module of a nested function
         exec(f"def program({', '.join(self.names)}):\n{body}", scope)
         return scope["program"]  # type: ignore[return-value]
 
