@@ -25,7 +25,8 @@ RESHAPES = "squeeze|^t$|^transpose$"  # in place, `state/reshapes-an-input` chec
 CASTS_TO_INTEGERS = "^(byte|char|short|int|long)$"  # undefined outside the integer's range
 # With indices that are drawn afresh, these would write twice to one place, or be invalid.
 NEEDS_ITS_INDICES = "^(scatter|put|index_copy|index_put)$|unpool|embedding_bag|multilabel_margin"
-NOT_RESIZED = f"{NEEDS_ITS_INDICES}|{READS_MEMORY}"
+WRAPS_AROUND = "pad.circular"  # after a crop to nothing, eager returns uninitialised memory
+NOT_RESIZED = f"{NEEDS_ITS_INDICES}|{READS_MEMORY}|{WRAPS_AROUND}"
 # Only for these does PyTorch specify a result on all values.
 ELEMENTWISE_AND_REDUCTIONS = ("UnaryUfuncInfo", "BinaryUfuncInfo", "ReductionOpInfo")
 

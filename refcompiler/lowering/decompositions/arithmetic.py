@@ -7,6 +7,7 @@ from torch import Tensor
 
 from refcompiler.ir.ops import aten
 from refcompiler.lowering.decompositions.table import decomposes, positions, widened
+from refcompiler.torch_compat import decomposition_table
 
 
 @decomposes(aten.fmax.default)
@@ -53,6 +54,13 @@ def addbmm(x: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Tensor:
 def bilinear(left: Tensor, right: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     pairs = (left.unsqueeze(-1) * right.unsqueeze(-2)).flatten(-2)
     return aten.linear(pairs, weight.flatten(1), bias)
+
+
+@decomposes(aten.linalg_vector_norm.default)
+def vector_norm(x: Tensor, order: float = 2, dim: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """In torch 2.11, PyTorch's decomposition keeps a negative dimension whose size is 1."""
+    dim = dim and [each % max(x.dim(), 1) for each in dim]
+    return decomposition_table[aten.linalg_vector_norm.default](x, order, dim, *args, **kwargs)
 
 
 @decomposes(aten.cdist.default, aten._cdist_forward.default)

@@ -68,8 +68,11 @@ def _resize(
         steps = positions(new, x).to(dtype)
         if aligned:
             scale = steps.new_full((), old - 1) / steps.new_full((), new - 1).clamp(min=1)
+        elif factor:
+            scale = steps.new_full((), 1 / factor)
         else:
-            scale = steps.new_full((), 1 / factor) if factor else steps.new_full((), old) / new
+            # CUDA would divide by a Python number through its reciprocal, which rounds differently.
+            scale = steps.new_full((), old) / steps.new_full((), new)
         if is_nearest:
             places = (steps + 0.5 if mode.endswith("exact") else steps) * scale
             result = take(result, dim, places.long().clamp(max=old - 1))

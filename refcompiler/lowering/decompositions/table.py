@@ -16,9 +16,8 @@ Decomposition = Callable[..., Any]
 _BORROWED = """
     _addmm_activation _batch_norm_no_update _batch_norm_with_update_functional _log_softmax
     _native_batch_norm_legit _native_batch_norm_legit_functional addmm addmv conj_physical dist elu
-    _native_batch_norm_legit_no_training linalg_vector_norm narrow_copy native_batch_norm
-    native_dropout native_group_norm native_layer_norm new_empty_strided permute_copy unbind_copy
-    view_copy
+    _native_batch_norm_legit_no_training narrow_copy native_batch_norm native_dropout
+    native_group_norm native_layer_norm new_empty_strided permute_copy unbind_copy view_copy
 """
 
 _OWN: dict[OpOverload, Decomposition] = {}
