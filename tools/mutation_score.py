@@ -10,7 +10,8 @@ attribute of the module under its name. A mutant may have these attributes:
     training  true if its fault is in gradients. It then runs only on the training cases.
 
 A mutant is caught by the first case whose outcome is `wrong`. An exception does not count, since it
-may be the mutant's own mistake. The command exits with 1 if any mutant survives.
+may be the mutant's own mistake. Nor does a case that `--control` gets wrong too: that is the backend
+which the mutants are built on. The command exits with 1 if any mutant survives.
 """
 
 import argparse
@@ -18,6 +19,7 @@ import contextlib
 import importlib
 import json
 import sys
+import threading
 import unittest
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -34,6 +36,7 @@ from refcompiler.testing.runner.isolation import Worker
 from refcompiler.torch_compat import TorchDispatchMode
 
 CPU = torch.device("cpu")
+TIMEOUT = 300
 SUITE = catalog.suite_folder()
 CACHE = SUITE.parent / ".pytest_cache" / "ops_by_case.json"
 
@@ -97,13 +100,13 @@ def candidates(mutant, entries, ops):
     return sorted(reaching, key=share, reverse=True)
 
 
-def first_catch(backend, entries, timeout):
+def first_catch(backend, entries, timeout, accuses_control):
     """The id of the case that catches a mutant, or None; and how many cases ended in an error."""
     errors = 0
     with contextlib.closing(Worker(backend, "cpu", threads=1)) as worker:
         for entry in entries:
             outcome = worker.run(entry.job, timeout)[0].outcome
-            if outcome is Outcome.WRONG:
+            if outcome is Outcome.WRONG and not accuses_control(entry):
                 return entry.id, errors
             errors += outcome.is_fault
     return None, errors
@@ -121,14 +124,25 @@ def main(options):
     ]
     ops = ops_by_case(entries)
 
+    control, lock = Worker(options.control, "cpu", threads=1), threading.Lock()
+
+    def accuses_control(entry):
+        with lock:
+            is_wrong = control.run(entry.job, TIMEOUT)[0].outcome is Outcome.WRONG
+        if is_wrong:
+            print(f"{entry.id} does not count: {options.control} gets it wrong too", flush=True)
+        return is_wrong
+
     def trial(name):
         reaching = candidates(mutants[name], entries, ops)
-        case_id, errors = first_catch(f"{options.module}:{name}", reaching, timeout=300)
+        case_id, errors = first_catch(
+            f"{options.module}:{name}", reaching, TIMEOUT, accuses_control
+        )
         verdict = f"caught by {case_id}" if case_id else f"SURVIVED {len(reaching)} cases"
         print(f"{name}: {verdict}" + f" ({errors} errors)" * bool(errors), flush=True)
         return case_id is not None
 
-    with ThreadPoolExecutor(options.jobs) as pool:
+    with contextlib.closing(control), ThreadPoolExecutor(options.jobs) as pool:
         caught = sum(pool.map(trial, mutants))
     print(f"The {options.tier} tier caught {caught} of {len(mutants)}: {caught / len(mutants):.0%}")
     return int(caught < len(mutants))
@@ -138,6 +152,7 @@ def parse(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("module", help="an importable module that has MUTANTS")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="just these mutants")
+    parser.add_argument("--control", default="aot_eager", help="the mutants without their faults")
     parser.add_argument("--tier", choices=TIERS, default="standard")
     parser.add_argument("--training", action="store_true", help="use the training cases too")
     parser.add_argument("-j", "--jobs", type=int, default=1, help="how many mutants run at once")

@@ -55,6 +55,15 @@ def test_the_mutation_score_counts_a_catch_and_a_survivor(monkeypatch, capsys, t
     ]
 
 
+def test_a_case_that_the_control_gets_wrong_catches_nothing(monkeypatch, capsys, tmp_path):
+    entries = [standard_tier()["operators/add-alpha/float32"]]
+    monkeypatch.setattr(catalog, "entries_in", lambda folder: entries)
+    monkeypatch.setattr(mutation_score, "CACHE", tmp_path / "ops.json")
+    chosen = ["--only", "ignored_alpha", "--control", "tests.broken_backends:ignored_alpha"]
+    assert mutation_score.main(mutation_score.parse(["tests.broken_backends", *chosen])) == 1
+    assert "ignored_alpha: SURVIVED 1 cases" in capsys.readouterr().out
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
 def test_an_argument_survives_unless_a_case_shows_it():
     x, positive = Random(8), Random(8, within=(1, 2))
