@@ -10,8 +10,8 @@ attribute of the module under its name. A mutant may have these attributes:
     training  true if its fault is in gradients. It then runs only on the training cases.
 
 A mutant is caught by the first case whose outcome is `wrong`. An exception does not count, since it
-may be the mutant's own mistake. Nor does a case that `--control` gets wrong too: that is the backend
-which the mutants are built on. The command exits with 1 if any mutant survives.
+may be the mutant's own mistake. Nor does a case that `--control` gets wrong too: that is the
+backend which the mutants are built on. The command exits with 1 if any mutant survives.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Every OpInfo op in other layouts, sizes and dtypes, in place, and with dynamic shapes."""
+"""Every OpInfo op along each axis: layouts, sizes, values, dtypes and what surrounds the op."""
 
 import bisect
 import functools

@@ -22,6 +22,14 @@ from ..semantics import test_nested_graphs, test_sequences
 cases = Cases("training")
 
 QUICK = {"linear", "layer-norm", "softmax", "activations", "attention-scale"}
+# AOTAutograd itself gets the gradients of these templates and ops wrong, as docs/faults.md shows.
+# They would fail nearly every backend for that one fault, so they are in the full tier.
+WRONG_IN_PYTORCH = {
+    "read-then-write",
+    "state-read-through-a-view-then-written",
+    "as_strided",
+    "unfold",
+}
 # Ties and zeros are where a derivative has a convention to follow.
 ONE_OP = Axis(values=("normal", "ties"), changes=True, training=True)
 PATTERN = Axis(changes=True, training=True)
@@ -40,7 +48,8 @@ for templates, axes in (
 ):
     for template in templates:
         for name, axis in axes.items() if "no_gradients" not in template.flags else ():
-            tier = "full" if axis is STRIDED else "quick" if template.name in QUICK else "standard"
+            is_full = axis is STRIDED or template.name in WRONG_IN_PYTORCH
+            tier = "full" if is_full else "quick" if template.name in QUICK else "standard"
             bundles.add(cases, template, name, axis, tier)
 
 for name, (build, inputs) in MODELS.items():
@@ -55,10 +64,8 @@ cases.add(
 for name, function in test_nested_graphs.SCOPES.items():
     cases.add(f"scopes/{name}", function, Random(4, 4), Random(4, 4), training=True)
 
-NOT_SWEPT = {
-    "unfold",  # AOTAutograd gets the gradient of this view wrong; `unfold_copy` stands for it
-    "index_fill",  # its backward pass can break the graph, which would split up the whole case
-}
+# The backward pass of `index_fill` can break the graph, which would split up the whole case.
+NOT_SWEPT = {"index_fill", *WRONG_IN_PYTORCH}
 SWEEPS = {axis: test_sweeps.AXES[axis] for axis in ("layouts", "sizes")}
 SWEEPS["summed"] = test_sweeps.Sweep("standard", [sweeps.summed()], test_sweeps.READS_MEMORY)
 for group, ops in test_sweeps.GROUPS.items():
@@ -79,7 +86,7 @@ def differentiated(op_name, name, case_id, device):
 
 
 for op_name, by_dtype in opinfo_index.read()[1].items():
-    usual = test_opinfo.standard(op_name, by_dtype)
+    usual = () if op_name in WRONG_IN_PYTORCH else test_opinfo.standard(op_name, by_dtype)
     for name in by_dtype.get("float32", ()):
         cases.defer(
             f"opinfo/{op_name.replace('nn.functional.', 'F.')}/{name}",

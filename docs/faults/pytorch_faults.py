@@ -16,6 +16,11 @@ def dynamo(function):
     return torch.compile(function, backend="eager")
 
 
+def aot_eager(function):
+    torch.compiler.reset()
+    return torch.compile(function, backend="aot_eager")
+
+
 def core_aten(function):
     return aot_function(function, nop, decompositions=core_aten_decompositions())
 
@@ -41,6 +46,12 @@ def observe(f, *args):
     return torch.autograd.grad(result, args[0], weights)[0]
 
 
+def read_then_write(x, scale):
+    y = x * (scale * 2)
+    scale.add_(1)
+    return y
+
+
 def write_through_unfold(x):
     y = x.clone()
     y.unfold(0, 1, 2).add_(1)
@@ -62,6 +73,17 @@ FAULTS = {
         F.multilabel_margin_loss,
         torch.zeros(1, 3),
         tensor([[0, -1, 2]]),
+    ),
+    "recomputed_after_write": (
+        aot_eager,
+        read_then_write,
+        torch.ones(2, requires_grad=True),
+        torch.ones(2),
+    ),
+    "merged_zeros": (
+        aot_eager,
+        lambda x: x / (x.detach() * 0.0) - x / (x.detach() * -0.0),
+        torch.ones(2, requires_grad=True),
     ),
     "unfold_write": (aot_autograd, write_through_unfold, torch.ones(3)),
     "unfold_gradient": (
