@@ -53,7 +53,7 @@ def _fixed(tensor: torch.Tensor, layout: str | None = None) -> Random:
     shape, view = operands.laid_out(tuple(tensor.shape), layout)
 
     def fill(memory: torch.Tensor) -> torch.Tensor:
-        return eval(f"x{view}", {"x": memory}).copy_(tensor)  # type: ignore[no-any-return]
+        return eval(f"x{view}", {"x": memory}).copy_(tensor)
 
     # The gaps hold values that are no valid index, and that spoil a sum.
     within = None if tensor.dtype == torch.bool else (100, 120)
@@ -110,7 +110,7 @@ def as_constants() -> Variation:
             f"torch.tensor({x.tolist()}, dtype={x.dtype}, device=x.device)" for x in tensors
         ]
         scope = {"op": function, "torch": torch, "inf": math.inf, "nan": math.nan}
-        return eval(f"lambda x: op({', '.join(literals)})", scope)  # type: ignore[no-any-return]
+        return eval(f"lambda x: op({', '.join(literals)})", scope)
 
     def calls(tensors: list[torch.Tensor]) -> list[Specs]:
         return [[Random(1)]] * all(0 < x.numel() <= 125 for x in tensors)
