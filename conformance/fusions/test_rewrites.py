@@ -31,5 +31,6 @@ for template in TEMPLATES:
         values = ("normal", "negative", "wide")
         bundles.add(cases, template, "integers", in_dtypes(torch.int64, torch.uint8, values=values))
     if "float32_only" not in template.flags:
+        bundles.add(cases, template, "float16-patterns", Axis([Setting(torch.float16)]))
         for dtype in ("float16", "bfloat16"):
             bundles.add(cases, template, dtype, in_dtypes(getattr(torch, dtype)), "full")

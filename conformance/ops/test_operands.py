@@ -34,6 +34,7 @@ def in_dtypes(*dtypes, size=LONG):
 
 VALUES = axis(values=(*SIGNS, "ties", "wide", "tiny", "large-mean"), changes=True)
 SPECIAL = axis([Setting(size=19)], ("nan", "infinite", "minus-infinity"))
+SPECIAL_ARGUMENTS = axis(values=("nan", "infinite"), changes=True)
 LAYOUTS = in_layouts("transposed", "channels_last", "expanded")
 SIZES = at_sizes(Setting(size=1), Setting(size=64, layout="sliced"), Setting(size=LONGER))
 MORE_SIZES = at_sizes(*(Setting(size=n) for n in (2, 8, 15, 16, 17, 32, 33, 128, 129, 257)))
@@ -49,6 +50,8 @@ for template in TEMPLATES:
         add("more-sizes", MORE_SIZES, "full")
     if "special" in template.flags:
         add("special", SPECIAL)
+        if template.uses("vary"):
+            add("special-arguments", SPECIAL_ARGUMENTS)
     if "integers" in template.flags:
         add("integers", in_dtypes(*INTEGERS))
         add("more-integers", in_dtypes(torch.int16, torch.int32), "full")

@@ -1,6 +1,7 @@
 """Every OpInfo op along each axis: layouts, sizes, values, dtypes and what surrounds the op."""
 
 import bisect
+import dataclasses
 import functools
 import re
 from collections import defaultdict
@@ -8,9 +9,20 @@ from typing import NamedTuple
 
 import torch
 
-from refcompiler.testing import opinfo, sweeps
+from refcompiler.testing import opinfo
 from refcompiler.testing.cases import Cases, Guarded
-from refcompiler.testing.sweeps import in_dtype, in_layouts, on_values, resized
+from refcompiler.testing.sweeps import arguments, bundles, surroundings, variations
+from refcompiler.testing.sweeps.variations import (
+    Variation,
+    in_dtype,
+    in_layouts,
+    in_shape,
+    on_values,
+    resized,
+    trivial,
+    unchanged,
+    with_one_in,
+)
 
 from . import opinfo_index, test_opinfo
 
@@ -27,45 +39,79 @@ CASTS_TO_INTEGERS = "^(byte|char|short|int|long)$"  # undefined outside the inte
 NEEDS_ITS_INDICES = "^(scatter|put|index_copy|index_put)$|unpool|embedding_bag|multilabel_margin"
 WRAPS_AROUND = "pad.circular"  # after a crop to nothing, eager returns uninitialised memory
 NOT_RESIZED = f"{NEEDS_ITS_INDICES}|{READS_MEMORY}|{WRAPS_AROUND}"
+TAKES_ENUMS = "grid_sampler"  # eager does not check that the number names a mode
+# PyTorch's own tracing or decompositions give these another dtype or other aliases than eager.
+TRACED_IN_OTHER_DTYPES = "binary_cross_entropy$|huber|\\.soft_margin|select_scatter|^index_fill"
+TRACED_WITH_OTHER_ALIASES = "channel_shuffle|dropout"
+# Ops that few models use, and ops that are slow to compile and have templates of their own.
+RARE = (
+    r"^_[a-z]|^special|gamma|_copy$|_loss$|^[dhv](stack|split)|^index_reduce|^linalg.(vand|multi)"
+    r"|quantile|^gradient|trapez|unpool|alpha_dropout|multi_head|block_diag|cartesian|unravel"
+    r"|grid_sample|max_pool|(pool|transpose)3d|bicubic|[bt]r?ilinear|circular|instance_norm"
+    r"|floor_|^remainder|^logcumsumexp"
+)
 # Only for these does PyTorch specify a result on all values.
 ELEMENTWISE_AND_REDUCTIONS = ("UnaryUfuncInfo", "BinaryUfuncInfo", "ReductionOpInfo")
 
 
 class Sweep(NamedTuple):
-    tier: str
-    variations: list[sweeps.Variation]
+    variations: list[Variation]
     left_out: str | None = None
     kinds: tuple[str, ...] = ()  # the classes of OpInfo that it takes; by default, all
+    tier: str = "standard"
+    rare_ops: str = "full"  # the tier of the `RARE` ops
 
 
-LAYOUTS = [("transposed", "transposed"), ("channel_slice", "stepped"), ("offset", "sliced")]
+LAYOUTS = [("transposed", "transposed"), ("channel_slice", "stepped")]
+MIXED = [(torch.float64, -1), (torch.int32, 0), (torch.int32, -1)]
+SCALARS = [(-1, 0), (-1, -2), (-1, 1.5), (0, 3)]
 AXES = {
-    "layouts": Sweep("standard", [in_layouts(*pair) for pair in LAYOUTS], READS_MEMORY),
+    "layouts": Sweep([in_layouts(*pair) for pair in LAYOUTS], READS_MEMORY, rare_ops="standard"),
+    "channels-last": Sweep([variations.channels_last()], NOT_RESIZED, rare_ops="standard"),
+    "offsets": Sweep([in_layouts("offset", "sliced")], READS_MEMORY, tier="full"),
     "in-place": Sweep(
-        "standard",
         [in_layouts("stepped", None, in_place=True)],
         f"{READS_MEMORY}|{NOT_FUNCTIONALIZED}|{RESHAPES}",
+        rare_ops="standard",
     ),
-    "sizes": Sweep("standard", [resized(-1, 67), resized(0, 1)], NOT_RESIZED),
+    "sizes": Sweep([resized(-1, 67), resized(0, 1)], NOT_RESIZED),
+    "more-sizes": Sweep([resized(-1, 1031), resized(0, 67)], NOT_RESIZED, tier="full"),
+    "dynamic": Sweep([resized(-1, Guarded(6, 11, 20))], NOT_RESIZED, tier="full"),
+    "0-dim": Sweep([trivial("0-dim", lambda x: not x.dim())]),
+    "empty": Sweep([trivial("empty", lambda x: not x.numel())]),
     "values": Sweep(
-        "standard",
         [on_values("ties", "wide", "tiny", "large-mean")],
         CASTS_TO_INTEGERS,
         ELEMENTWISE_AND_REDUCTIONS,
+        rare_ops="standard",
     ),
     "special": Sweep(
-        "standard", [on_values("nan", "infinite")], CASTS_TO_INTEGERS, ELEMENTWISE_AND_REDUCTIONS
+        [on_values("nan", "infinite")],
+        CASTS_TO_INTEGERS,
+        ELEMENTWISE_AND_REDUCTIONS,
+        rare_ops="standard",
     ),
-    "short-integers": Sweep("standard", [in_dtype(torch.int8), in_dtype(torch.uint8)]),
-    "float64": Sweep("standard", [in_dtype(torch.float64)]),
-    "constants": Sweep("standard", [sweeps.as_constants()], READS_MEMORY),
+    "bool": Sweep([Variation("bool", dtype_name="bool")]),
+    "short-integers": Sweep([in_dtype(torch.int8), in_dtype(torch.uint8)]),
+    "wide-integers": Sweep([variations.beyond_32_bits()]),
+    "bfloat16": Sweep([dataclasses.replace(resized(-1, 515), dtype_name="bfloat16")], NOT_RESIZED),
+    "float64": Sweep([in_dtype(torch.float64)]),
+    "mixed-dtypes": Sweep([with_one_in(*pair) for pair in MIXED], TRACED_IN_OTHER_DTYPES),
+    "numbers": Sweep(
+        arguments.with_changed_numbers(),
+        f"{READS_MEMORY}|{TAKES_ENUMS}|{TRACED_WITH_OTHER_ALIASES}",
+    ),
+    "scalars": Sweep([arguments.with_scalar(*pair) for pair in SCALARS]),
+    "one-tensor": Sweep([surroundings.on_one_tensor()]),
+    "constants": Sweep([surroundings.as_constants()], READS_MEMORY),
     "transposes": Sweep(
-        "standard",
-        [*map(sweeps.between_transposes, [sweeps.unchanged(), resized(-1, 1)])],
-        NOT_RESIZED,
+        [*map(surroundings.between_transposes, [unchanged(), resized(-1, 1)])], NOT_RESIZED
     ),
-    "more-sizes": Sweep("full", [resized(-1, 1031), resized(0, 67)], NOT_RESIZED),
-    "dynamic": Sweep("full", [resized(-1, Guarded(6, 11, 20))], NOT_RESIZED),
+    "fused": Sweep([surroundings.between_pointwise_ops(in_shape(9, 18))], NOT_RESIZED),
+    "slices": Sweep(
+        [surroundings.then_written(surroundings.on_slices())],
+        f"{READS_MEMORY}|{TRACED_WITH_OTHER_ALIASES}|^unfold$",
+    ),
 }
 
 # A case has the ops from one of these names up to the next. They are fixed, so that a case keeps
@@ -96,9 +142,14 @@ def make(op_names, sweep, case_id, device, training=False):
         if not (sweep.left_out and re.search(sweep.left_out, op))
         and (not sweep.kinds or type(opinfo.database().get(op)).__name__ in sweep.kinds)
     }
-    return sweeps.bundle(names, sweep.variations, observer_for, case_id, device, training)
+    return bundles.bundle(names, sweep.variations, observer_for, case_id, device, training)
 
 
 for group, ops in GROUPS.items():
+    rare = [op for op in ops if re.search(RARE, op)]
     for axis, sweep in AXES.items():
-        cases.defer(f"{group}/{axis}", functools.partial(make, ops, sweep), sweep.tier)
+        later = rare if sweep.rare_ops != sweep.tier else []
+        usual = [op for op in ops if op not in later]
+        cases.defer(f"{group}/{axis}", functools.partial(make, usual, sweep), sweep.tier)
+        if later:
+            cases.defer(f"{group}/rare/{axis}", functools.partial(make, later, sweep), "full")

@@ -6,8 +6,9 @@ import unittest
 
 import torch
 
-from refcompiler.testing import opinfo, sweeps
+from refcompiler.testing import opinfo
 from refcompiler.testing.cases import Cases, Dynamic, Net, Random
+from refcompiler.testing.sweeps import surroundings, variations
 from refcompiler.testing.templates import bundles
 from refcompiler.testing.templates.bundles import Axis
 from refcompiler.testing.templates.programs import Setting
@@ -66,8 +67,11 @@ for name, function in test_nested_graphs.SCOPES.items():
 
 # The backward pass of `index_fill` can break the graph, which would split up the whole case.
 NOT_SWEPT = {"index_fill", *WRONG_IN_PYTORCH}
-SWEEPS = {axis: test_sweeps.AXES[axis] for axis in ("layouts", "sizes")}
-SWEEPS["summed"] = test_sweeps.Sweep("standard", [sweeps.summed()], test_sweeps.READS_MEMORY)
+SWEPT_AXES = "layouts channels-last offsets sizes 0-dim numbers scalars one-tensor".split()  # noqa: SIM905
+SWEEPS = {axis: test_sweeps.AXES[axis] for axis in SWEPT_AXES}
+SUMMED = [*map(surroundings.summed, [variations.unchanged(), variations.in_shape(6)])]
+SWEEPS["summed"] = test_sweeps.Sweep(SUMMED[:1], test_sweeps.READS_MEMORY)
+SWEEPS["summed-vector"] = test_sweeps.Sweep(SUMMED[1:], test_sweeps.NOT_RESIZED)
 for group, ops in test_sweeps.GROUPS.items():
     for axis, sweep in SWEEPS.items():
         kept = [op for op in ops if op not in NOT_SWEPT]

@@ -30,6 +30,30 @@ class Sample:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
+    @property
+    def leaves(self) -> list[Any]:
+        return pytree.tree_leaves((self.args, self.kwargs))
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [x for x in self.leaves if isinstance(x, torch.Tensor)]
+
+    @property
+    def described(self) -> str:
+        return _describe(self, torch.float32)
+
+    def mapped(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Sample":
+        """A copy with each tensor changed."""
+        return Sample(
+            self.op, *pytree.tree_map_only(torch.Tensor, change, (self.args, self.kwargs))
+        )
+
+    def with_leaf(self, place: int, value: Any) -> "Sample":
+        """A copy with one of its `leaves` replaced."""
+        leaves, structure = pytree.tree_flatten((self.args, self.kwargs))
+        leaves[place] = value
+        return Sample(self.op, *pytree.tree_unflatten(leaves, structure))
+
     def as_function(
         self, device: torch.device, copying: bool = False
     ) -> tuple[Callable[..., Any], list[torch.Tensor]]:

@@ -1,0 +1,157 @@
+"""Finds a sample of each op that suits each variation, and makes one case of them all."""
+
+import dataclasses
+import logging
+import unittest
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+
+from refcompiler.testing import opinfo
+from refcompiler.testing.cases import Case, Random
+from refcompiler.testing.opinfo import Sample
+from refcompiler.testing.sweeps.variations import MOST_ELEMENTS, Function, Specs, Variation
+from refcompiler.testing.templates import bundles
+from refcompiler.torch_compat import FakeTensorMode
+
+Observer = Callable[..., Any]
+_FAKE_TENSOR_LOG = logging.getLogger(FakeTensorMode.__module__)  # logs each rejected call
+
+
+@dataclasses.dataclass(frozen=True)
+class _Part:
+    label: str
+    function: Callable[..., Any]
+    calls: list[Specs]
+    observe: Observer | None
+
+
+def bundle(
+    names: Mapping[str, Mapping[str, Sequence[str]]],
+    variations: Sequence[Variation],
+    observer_for: Callable[[str, Sample], Observer | None],
+    case_id: str,
+    device: torch.device,
+    training: bool = False,
+) -> Case:
+    """One case for all the variations of some ops. `names` has their samples, by op and dtype."""
+    found = (
+        _first_accepted(op_name, by_dtype, variation, observer_for, device, training)
+        for op_name, by_dtype in names.items()
+        for variation in variations
+    )
+    parts = [part for part in found if part]
+    if not parts:
+        raise unittest.SkipTest(f"eager runs none of these ops so, on {device.type}")
+    return _case(case_id, parts, training)
+
+
+def _first_accepted(
+    op_name: str,
+    names_by_dtype: Mapping[str, Sequence[str]],
+    variation: Variation,
+    observer_for: Callable[[str, Sample], Observer | None],
+    device: torch.device,
+    training: bool,
+) -> _Part | None:
+    names = names_by_dtype.get(variation.dtype_name, ())
+    samples = opinfo.samples(op_name, variation.dtype_name) if names else {}
+    # Each variation prefers other samples, so that together they cover more arguments.
+    order = sorted(samples.keys() & names, key=lambda x: opinfo.priority(x, variation.name))
+    order.sort(key=lambda x: -variation.score(samples[x].tensors))
+    for name, sample in ((x, edited) for x in order for edited in variation.edit(samples[x])):
+        if variation.in_place:
+            sample = dataclasses.replace(sample, op=opinfo.database()[op_name].inplace_variant)
+        # An edited sample is described afresh, so that a failure shows the real arguments.
+        shown = name if sample.args is samples[name].args else sample.described
+        label = f"{op_name}/{variation.dtype_name}/{shown} [{variation.name}]"
+        # The CPU goes first. It raises an error for an invalid value, which would poison a GPU.
+        for each in dict.fromkeys([torch.device("cpu"), device]):
+            part = _part(label, sample, variation, observer_for(op_name, sample), each)
+            if not (part and _is_accepted(part, each, training)):
+                break
+        else:
+            return part
+    return None
+
+
+def _part(
+    label: str, sample: Sample, variation: Variation, observe: Observer | None, device: torch.device
+) -> _Part | None:
+    if variation.may_be_invalid and not _has_valid_shapes(*sample.as_function(torch.device("cpu"))):
+        return None
+    try:
+        op, tensors = sample.runnable(device, may_alias=variation.may_alias)
+    except unittest.SkipTest:
+        return None
+    is_small = tensors and all(x.numel() <= MOST_ELEMENTS for x in tensors)
+    if not (is_small and (calls := variation.calls(tensors))):
+        return None
+    function = variation.surround(op, tensors)
+    if observe and function is not op:  # the observer knows only the op's operands and results
+        return None
+    if variation.may_be_invalid and not _has_valid_shapes(function, calls[0]):
+        return None
+    return _Part(label, function, calls, observe)
+
+
+def _has_valid_shapes(function: Function, operands: Sequence[Random | torch.Tensor]) -> bool:
+    """Some eager kernels check no sizes, and would read past a resized operand. Fake ones check."""
+
+    def empty(x: Random | torch.Tensor) -> torch.Tensor:
+        if isinstance(x, torch.Tensor):
+            return torch.empty(x.shape, dtype=x.dtype)
+        memory = torch.empty(x.shape_at("opt"), dtype=x.dtype)
+        return x.then(memory) if x.then else memory
+
+    try:
+        with (
+            FakeTensorMode(allow_non_fake_inputs=True),
+            mock.patch.object(_FAKE_TENSOR_LOG, "disabled", True),
+        ):
+            function(*map(empty, operands))
+    except (RuntimeError, ValueError, IndexError, TypeError, AssertionError, ZeroDivisionError):
+        return False
+    return True
+
+
+def _is_accepted(part: _Part, device: torch.device, training: bool) -> bool:
+    if training and part.observe:
+        return False
+    return not bundles.why_eager_rejects(_case("trial", [part], training), device, every_call=True)
+
+
+def _case(case_id: str, parts: Sequence[_Part], training: bool) -> Case:
+    scope = {f"op{number}": part.function for number, part in enumerate(parts)}
+    names = [[f"x{n}_{at}" for at in range(len(x.calls[0]))] for n, x in enumerate(parts)]
+    # Written out as source, since Dynamo is slow to trace loops over lists.
+    entries = [f"{x.label!r}: op{n}({', '.join(names[n])})" for n, x in enumerate(parts)]
+    arguments = ", ".join(name for own in names for name in own)
+    function = eval(f"lambda {arguments}: {{{', '.join(entries)}}}", scope)
+    first, *more = (
+        [x for specs in call for x in specs] for call in zip(*(x.calls for x in parts), strict=True)
+    )
+
+    def observe(outputs: dict[str, Any], *args: torch.Tensor) -> dict[str, Any]:
+        seen, remaining = dict(outputs), iter(args)
+        for part in parts:
+            own = [next(remaining) for _ in part.calls[0]]
+            if part.observe:
+                seen[part.label] = part.observe(outputs[part.label], *own)
+        return seen
+
+    # `WithGradients` names each gradient by these.
+    owners = (f"operand {at} of {x.label}" for x in parts for at in range(len(x.calls[0])))
+    function.labels = {f"args[{number}]": owner for number, owner in enumerate(owners)}
+    return Case(
+        case_id,
+        function,
+        first,
+        more=more,
+        observe=observe if any(part.observe for part in parts) else None,
+        may_fall_back=True,  # the `opinfo` area checks what a backend supports, op by op
+        recompiles=any(spec.is_dynamic for spec in first),
+        training=training,
+    )

@@ -1,0 +1,192 @@
+"""What a variation is, and those that change a sample's tensors: layouts, sizes, dtypes, values."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from refcompiler.testing import opinfo
+from refcompiler.testing.cases import Guarded, Random
+from refcompiler.testing.opinfo import Sample
+from refcompiler.testing.templates import operands
+from refcompiler.torch_compat import pytree
+
+Specs = list[Random]
+Function = Callable[..., Any]
+MOST_ELEMENTS = 40_000  # in one operand
+
+
+@dataclasses.dataclass(frozen=True)
+class Variation:
+    """A change to a sample. It is tried on an op's samples until eager accepts one."""
+
+    name: str
+    # Maps the tensors to the operands of each call. No calls: it does not suit this sample.
+    calls: Callable[[list[torch.Tensor]], list[Specs]] = lambda xs: [[*map(fixed, xs)]]
+    dtype_name: str = "float32"  # of the samples that it starts from
+    in_place: bool = False  # call `add_` for `add`
+    may_alias: bool = False  # a view op gets the operand itself, and not a copy
+    may_be_invalid: bool = False  # the shapes or the numbers may no longer fit together
+    # Scores a sample by its tensors. Those with the highest score are tried first.
+    score: Callable[[list[torch.Tensor]], Any] = lambda _: 0
+    # Maps a sample to those that are tried in its place, in turn.
+    edit: Callable[[Sample], Iterable[Sample]] = lambda sample: [sample]
+    # Maps the op and the sample's tensors to what is compiled in the op's place.
+    surround: Callable[[Function, list[torch.Tensor]], Function] = lambda function, _: function
+
+
+def fixed(tensor: torch.Tensor, layout: str | None = None) -> Random:
+    """An operand that has this tensor's values on every call."""
+    shape, view = operands.laid_out(tuple(tensor.shape), layout)
+
+    def fill(memory: torch.Tensor) -> torch.Tensor:
+        return eval(f"x{view}", {"x": memory}).copy_(tensor)
+
+    # The gaps hold values that are no valid index, and that spoil a sum.
+    within = None if tensor.dtype == torch.bool else (100, 120)
+    return Random(*shape, dtype=tensor.dtype, within=within, then=fill)
+
+
+def like(tensor: torch.Tensor, shape: Sequence[Any], only_zeros: bool) -> Random:
+    """An operand with new values from this tensor's range. It is sorted if the tensor is."""
+    low, high = float(tensor.min()), float(tensor.max()) + (not tensor.is_floating_point())
+    if only_zeros:
+        low, high = 0, 1
+    is_sorted = tensor.dim() and tensor.shape[-1] > 2 and torch.equal(tensor, tensor.sort().values)
+    then = (lambda x: x.sort().values) if is_sorted else None
+    return Random(*shape, dtype=tensor.dtype, within=(low, high), then=then)
+
+
+def in_layouts(first: str | None, others: str | None, in_place: bool = False) -> Variation:
+    def calls(tensors: list[torch.Tensor]) -> list[Specs]:
+        layouts = [first, *[others] * (len(tensors) - 1)]
+        changes = any(layout and x.numel() > 1 for x, layout in zip(tensors, layouts, strict=True))
+        return [[*map(fixed, tensors, layouts)]] * changes
+
+    name = f"{first or 'dense'} and {others or 'dense'}" + ", in place" * in_place
+    return Variation(name, calls, in_place=in_place, may_alias=in_place)
+
+
+def resized(dim: int, size: int | Guarded) -> Variation:
+    """Resizes a dimension of the first operand, and those that eager needs to match it."""
+
+    def calls(tensors: list[torch.Tensor]) -> list[Specs]:
+        if not tensors[0].dim() or not all(x.numel() and x.isfinite().all() for x in tensors):
+            return []
+        first, *others = (list[Any](x.shape) for x in tensors)
+        old, first[dim] = first[dim], size
+        # In another operand, the same size is likeliest to belong at the same place.
+        for shape in others:
+            places = [at for at in (dim, *range(len(shape))) if shape and shape[at] == old]
+            if places:
+                shape[places[0]] = size
+        # The integer operands are indices, and a dimension of size 1 has only the index 0.
+        zeros = [size == 1 and x.dtype in (torch.int32, torch.int64) for x in tensors]
+        specs = [*map(like, tensors, [first, *others], zeros)]
+        return [specs] * all(math.prod(x.shape_at("max")) <= MOST_ELEMENTS for x in specs)
+
+    what = "dynamic" if isinstance(size, Guarded) else size
+    return Variation(f"size {what} in dimension {dim}", calls, may_be_invalid=True)
+
+
+def unchanged() -> Variation:
+    return Variation("dense", lambda xs: [[*map(fixed, xs)]] * (xs[0].numel() > 1))
+
+
+def trivial(name: str, holds: Callable[[torch.Tensor], bool]) -> Variation:
+    """OpInfo's own samples with an empty or a 0-dim operand, which other variations take last."""
+    return Variation(name, lambda xs: [[*map(fixed, xs)]] * any(map(holds, xs)))
+
+
+def in_shape(*shape: int) -> Variation:
+    """The first operand gets this shape, and so do the others that had the same shape as it."""
+
+    def edit(sample: Sample) -> Iterable[Sample]:
+        tensors, generator = sample.tensors, torch.Generator().manual_seed(0)
+
+        def redraw(x: torch.Tensor) -> torch.Tensor:
+            return like(x, shape, False).draw("opt", generator, x.device)
+
+        if tensors and all(x.numel() > 1 and x.isfinite().all() for x in tensors):
+            yield sample.mapped(lambda x: redraw(x) if x.shape == tensors[0].shape else x)
+
+    return Variation(f"shape {shape}", may_be_invalid=True, edit=edit)
+
+
+def channels_last() -> Variation:
+    """Images and volumes with their channels last. Samples of a lower rank become images."""
+
+    def is_image(x: torch.Tensor) -> bool:
+        return x.dim() in (4, 5) and 1 < x.shape[1] < math.prod(x.shape[1:])
+
+    def edit(sample: Sample) -> Iterable[Sample]:
+        has_image = any(map(is_image, sample.tensors[:1]))
+        return [sample] if has_image else in_shape(2, 3, 4, 5).edit(sample)
+
+    return Variation(
+        "channels_last",
+        lambda xs: [[fixed(x, "channels_last" if is_image(x) else None) for x in xs]],
+        may_be_invalid=True,
+        score=lambda xs: max((x.dim() for x in xs[:1] if is_image(x)), default=0),
+        edit=edit,
+    )
+
+
+def in_dtype(dtype: torch.dtype) -> Variation:
+    source = "float32" if dtype.is_floating_point else "int32"
+
+    def cast(x: torch.Tensor) -> torch.Tensor:
+        if x.dtype != opinfo.DTYPES[source]:  # an index or a mask
+            return x
+        # A third of a float32 is no float32, so rounding to that shows.
+        return x.double() * (1 - 2**-30 / 3) if source == "float32" else _as_integers(x, dtype)
+
+    name = str(dtype).removeprefix("torch.")
+    return Variation(name, lambda xs: [[fixed(cast(x)) for x in xs]], source)
+
+
+def _as_integers(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return (x if dtype.is_signed else x.abs()).to(dtype)
+
+
+def with_one_in(dtype: torch.dtype, place: int) -> Variation:
+    """The float operand at this place gets another dtype than the rest, which promotes or not."""
+
+    def calls(tensors: list[torch.Tensor]) -> list[Specs]:
+        floats = [x for x in tensors if x.is_floating_point()]
+        if len(floats) < 2 or not all(map(torch.numel, tensors)):
+            return []
+        return [[fixed(x.to(dtype) if x is floats[place] else x) for x in tensors]]
+
+    name = f"{'last' if place else 'first'} operand in {str(dtype).removeprefix('torch.')}"
+    return Variation(name, calls, score=len)  # the optional operands are the likeliest to be missed
+
+
+def beyond_32_bits() -> Variation:
+    """Integers that neither int32 nor a float holds exactly, for ops with integer results."""
+
+    def widen(x: torch.Tensor) -> torch.Tensor:
+        return x.long() * (2**54 + 2**33 + 1) // 4 if x.dtype == torch.int32 else x
+
+    def edit(sample: Sample) -> Iterable[Sample]:
+        function, tensors = sample.as_function(torch.device("cpu"), copying=True)
+        results = filter(torch.is_tensor, pytree.tree_leaves(function(*tensors)))
+        return [] if any(x.is_floating_point() for x in results) else [sample.mapped(widen)]
+
+    return Variation("wide int64", dtype_name="int32", edit=edit)
+
+
+def on_values(*kinds: str) -> Variation:
+    """One call for each kind of values that templates have."""
+
+    def spec(x: torch.Tensor, kind: str) -> Random:
+        if not x.is_floating_point():
+            return fixed(x)
+        return operands.Operand(tuple(x.shape)).spec(x.dtype, kind, None)
+
+    def calls(tensors: list[torch.Tensor]) -> list[Specs]:
+        return [[spec(x, kind) for x in tensors] for kind in kinds] * (tensors[0].numel() >= 20)
+
+    return Variation("values", calls)
