@@ -16,12 +16,13 @@ from refcompiler.testing.sweeps.variations import (
     Variation,
     in_dtype,
     in_layouts,
-    in_shape,
     on_values,
+    preferably_in_shape,
     resized,
     trivial,
     unchanged,
     with_one_in,
+    with_weights,
 )
 
 from . import opinfo_index, test_opinfo
@@ -103,11 +104,18 @@ AXES = {
     ),
     "scalars": Sweep([arguments.with_scalar(*pair) for pair in SCALARS]),
     "one-tensor": Sweep([surroundings.on_one_tensor()]),
+    "weights": Sweep(
+        [
+            with_weights("float32"),
+            with_weights("float32", first=True),
+            with_weights("int32", zero_dim=True),
+        ]
+    ),
     "constants": Sweep([surroundings.as_constants()], READS_MEMORY),
     "transposes": Sweep(
         [*map(surroundings.between_transposes, [unchanged(), resized(-1, 1)])], NOT_RESIZED
     ),
-    "fused": Sweep([surroundings.between_pointwise_ops(in_shape(9, 18))], NOT_RESIZED),
+    "fused": Sweep([surroundings.between_pointwise_ops(preferably_in_shape(9, 18))], NOT_RESIZED),
     "slices": Sweep(
         [surroundings.then_written(surroundings.on_slices())],
         f"{READS_MEMORY}|{TRACED_WITH_OTHER_ALIASES}|^unfold$",

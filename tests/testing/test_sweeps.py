@@ -96,3 +96,19 @@ def test_later_writes_reach_only_a_view(op_name, is_view):
     before = x.clone()
     case.build(CPU)(x)
     assert torch.equal(x, before * 2 + is_view)
+
+
+@pytest.mark.parametrize("op_name", ["i0", "sum"])
+def test_special_values_reach_ops_whose_samples_are_all_small(op_name):
+    x, *_ = received(op_name, variations.on_values("nan"))
+    assert x.isnan().any()
+
+
+@pytest.mark.parametrize("first", [False, True])
+def test_weights_are_stored_in_the_module(first):
+    case = case_of("sub", variations.with_weights("float32", first=first))
+    module, [([x], _)] = case.build(CPU), case.calls(CPU, count=1)
+    [weight] = module.buffers()
+    with Calls() as calls:
+        module(x)
+    assert calls.seen[0][1][0] is (weight if first else x)

@@ -8,9 +8,10 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch import nn
 
 from refcompiler.testing import opinfo
-from refcompiler.testing.cases import Case, Random
+from refcompiler.testing.cases import Case, Net, Random
 from refcompiler.testing.opinfo import Sample
 from refcompiler.testing.sweeps.variations import MOST_ELEMENTS, Function, Specs, Variation
 from refcompiler.testing.templates import bundles
@@ -24,8 +25,13 @@ _FAKE_TENSOR_LOG = logging.getLogger(FakeTensorMode.__module__)  # logs each rej
 class _Part:
     label: str
     function: Callable[..., Any]
-    calls: list[Specs]
+    calls: list[Specs]  # without the weights
+    weights: Mapping[int, torch.Tensor]  # by their place among the operands
     observe: Observer | None
+
+    @property
+    def operand_count(self) -> int:
+        return len(self.calls[0]) + len(self.weights)
 
 
 def bundle(
@@ -90,11 +96,14 @@ def _part(
     if not (is_small and (calls := variation.calls(tensors))):
         return None
     function = variation.surround(op, tensors)
-    if observe and function is not op:  # the observer knows only the op's operands and results
+    weights = {at: x for at, x in enumerate(tensors) if variation.is_weight(at)}
+    # The observer knows only the op's arguments and its own results.
+    if observe and (weights or function is not op):
         return None
     if variation.may_be_invalid and not _has_valid_shapes(function, calls[0]):
         return None
-    return _Part(label, function, calls, observe)
+    calls = [[x for at, x in enumerate(specs) if at not in weights] for specs in calls]
+    return _Part(label, function, calls, weights, observe)
 
 
 def _has_valid_shapes(function: Function, operands: Sequence[Random | torch.Tensor]) -> bool:
@@ -124,15 +133,18 @@ def _is_accepted(part: _Part, device: torch.device, training: bool) -> bool:
 
 
 def _case(case_id: str, parts: Sequence[_Part], training: bool) -> Case:
-    scope = {f"op{number}": part.function for number, part in enumerate(parts)}
-    names = [[f"x{n}_{at}" for at in range(len(x.calls[0]))] for n, x in enumerate(parts)]
-    # Written out as source, since Dynamo is slow to trace loops over lists.
-    entries = [f"{x.label!r}: op{n}({', '.join(names[n])})" for n, x in enumerate(parts)]
-    arguments = ", ".join(name for own in names for name in own)
-    function = eval(f"lambda {arguments}: {{{', '.join(entries)}}}", scope)
+    names = [[f"x{n}_{at}" for at in range(x.operand_count)] for n, x in enumerate(parts)]
     first, *more = (
         [x for specs in call for x in specs] for call in zip(*(x.calls for x in parts), strict=True)
     )
+
+    def build() -> nn.Module:
+        weights = {
+            own[at]: nn.Buffer(weight.clone())
+            for part, own in zip(parts, names, strict=True)
+            for at, weight in part.weights.items()
+        }
+        return bundles.module_of(parts, names, weights)
 
     def observe(outputs: dict[str, Any], *args: torch.Tensor) -> dict[str, Any]:
         seen, remaining = dict(outputs), iter(args)
@@ -142,12 +154,9 @@ def _case(case_id: str, parts: Sequence[_Part], training: bool) -> Case:
                 seen[part.label] = part.observe(outputs[part.label], *own)
         return seen
 
-    # `WithGradients` names each gradient by these.
-    owners = (f"operand {at} of {x.label}" for x in parts for at in range(len(x.calls[0])))
-    function.labels = {f"args[{number}]": owner for number, owner in enumerate(owners)}
     return Case(
         case_id,
-        function,
+        Net(build),
         first,
         more=more,
         observe=observe if any(part.observe for part in parts) else None,

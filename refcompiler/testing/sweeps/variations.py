@@ -29,6 +29,8 @@ class Variation:
     in_place: bool = False  # call `add_` for `add`
     may_alias: bool = False  # a view op gets the operand itself, and not a copy
     may_be_invalid: bool = False  # the shapes or the numbers may no longer fit together
+    # Whether the operand at this place is stored in the module, and not an argument.
+    is_weight: Callable[[int], bool] = lambda _: False
     # Scores a sample by its tensors. Those with the highest score are tried first.
     score: Callable[[list[torch.Tensor]], Any] = lambda _: 0
     # Maps a sample to those that are tried in its place, in turn.
@@ -115,6 +117,12 @@ def in_shape(*shape: int) -> Variation:
     return Variation(f"shape {shape}", may_be_invalid=True, edit=edit)
 
 
+def preferably_in_shape(*shape: int) -> Variation:
+    """Like `in_shape`, but a sample that cannot take the shape stays as it is."""
+    base = in_shape(*shape)
+    return dataclasses.replace(base, edit=lambda sample: [*base.edit(sample), sample])
+
+
 def channels_last() -> Variation:
     """Images and volumes with their channels last. Samples of a lower rank become images."""
 
@@ -164,6 +172,17 @@ def with_one_in(dtype: torch.dtype, place: int) -> Variation:
     return Variation(name, calls, score=len)  # the optional operands are the likeliest to be missed
 
 
+def with_weights(dtype_name: str, first: bool = False, zero_dim: bool = False) -> Variation:
+    """The first operand, or all the others, are weights. Backends convert constants apart."""
+
+    def calls(tensors: list[torch.Tensor]) -> list[Specs]:
+        suits = len(tensors) > 1 and not (zero_dim and tensors[-1].dim())
+        return unchanged().calls(tensors) * suits
+
+    name = f"{'a 0-dim weight' if zero_dim else 'weights'} {'first' if first else 'last'}"
+    return Variation(name, calls, dtype_name, is_weight=lambda place: (place == 0) == first)
+
+
 def beyond_32_bits() -> Variation:
     """Integers that neither int32 nor a float holds exactly, for ops with integer results."""
 
@@ -189,4 +208,4 @@ def on_values(*kinds: str) -> Variation:
     def calls(tensors: list[torch.Tensor]) -> list[Specs]:
         return [[spec(x, kind) for x in tensors] for kind in kinds] * (tensors[0].numel() >= 20)
 
-    return Variation("values", calls)
+    return dataclasses.replace(preferably_in_shape(4, 9), name="values", calls=calls)

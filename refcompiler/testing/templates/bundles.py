@@ -6,7 +6,7 @@ The case returns a dict with each program's text as a key, so that a failure nam
 import dataclasses
 import functools
 import unittest
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -115,23 +115,36 @@ def _names(programs: Sequence[Program], shares_inputs: bool) -> list[list[str]]:
 
 
 def _module(programs: Sequence[Program], names: Sequence[Sequence[str]]) -> nn.Module:
-    """Its `forward` is written out as source, since Dynamo is slow to trace loops over lists."""
+    weights = {}
+    for program, own in zip(programs, names, strict=True):
+        for index in filter(program.is_weight, range(len(own))):
+            operand = program.operands[index]
+            wrap = nn.Parameter if operand.role == "parameter" else nn.Buffer
+            weights[own[index]] = wrap(operand.weight())
+    return module_of(programs, names, weights)
+
+
+def module_of(
+    parts: Sequence[Any], names: Sequence[Sequence[str]], weights: Mapping[str, torch.Tensor]
+) -> nn.Module:
+    """A module that calls each part's `function` on its named operands, and keys it by `label`.
+
+    A name that is not among the weights is an argument. `forward` is written out as source, since
+    Dynamo is slow to trace loops over lists.
+    """
     scope: dict[str, Any] = {}
     inputs: dict[str, str] = {}  # each one's name in `forward`, and its name in a failure
-    weights, labels, entries = {}, {}, []
-    for number, (program, own) in enumerate(zip(programs, names, strict=True)):
+    labels, entries = {}, []
+    for number, (part, own) in enumerate(zip(parts, names, strict=True)):
         for index, name in enumerate(own):
-            if program.is_weight(index):
-                weights[name] = program.operands[index]
-            else:
+            if name not in weights:
                 inputs.setdefault(name, f"args[{len(inputs)}]")
-            labels[inputs.get(name, name)] = f"operand {index} of {program.label}"
+            labels[inputs.get(name, name)] = f"operand {index} of {part.label}"
         given = [f"self.{name}" if name in weights else name for name in own]
-        scope[f"program{number}"] = program.function
-        entries.append(f"{program.label!r}: program{number}({', '.join(given)})")
+        scope[f"program{number}"] = part.function
+        entries.append(f"{part.label!r}: program{number}({', '.join(given)})")
     forward = eval(f"lambda {', '.join(['self', *inputs])}: {{{', '.join(entries)}}}", scope)
     module: nn.Module = type("Bundle", (nn.Module,), {"forward": forward, "labels": labels})()
-    for name, operand in weights.items():
-        wrap = nn.Parameter if operand.role == "parameter" else nn.Buffer
-        setattr(module, name, wrap(operand.weight()))
+    for name, weight in weights.items():
+        setattr(module, name, weight)
     return module
