@@ -72,6 +72,7 @@ SWEEPS = {axis: test_sweeps.AXES[axis] for axis in SWEPT_AXES}
 SUMMED = [*map(surroundings.summed, [variations.unchanged(), variations.in_shape(6)])]
 SWEEPS["summed"] = test_sweeps.Sweep(SUMMED[:1], test_sweeps.READS_MEMORY)
 SWEEPS["summed-vector"] = test_sweeps.Sweep(SUMMED[1:], test_sweeps.NOT_RESIZED)
+SWEEPS["frozen"] = test_sweeps.Sweep([*map(surroundings.partly_frozen, [True, False])])
 for group, ops in test_sweeps.GROUPS.items():
     for axis, sweep in SWEEPS.items():
         kept = [op for op in ops if op not in NOT_SWEPT]

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from refcompiler.testing import opinfo
+from refcompiler.testing.gradients import WithGradients
 from refcompiler.testing.sweeps import arguments, bundles, surroundings, variations
 from refcompiler.torch_compat import TorchDispatchMode
 
@@ -112,3 +113,11 @@ def test_weights_are_stored_in_the_module(first):
     with Calls() as calls:
         module(x)
     assert calls.seen[0][1][0] is (weight if first else x)
+
+
+@pytest.mark.parametrize("first", [False, True])
+def test_a_frozen_operand_gets_no_gradient(first):
+    case = case_of("mul", surroundings.partly_frozen(first))
+    [(args, _)] = case.calls(CPU, count=1)
+    gradients = WithGradients(case.build(CPU))(*args)["gradients"]
+    assert [bool(x.any()) for x in gradients.values()] == [not first, first]

@@ -128,5 +128,20 @@ def summed(base: Variation) -> Variation:
     return dataclasses.replace(base, name=f"{base.name}, summed", surround=surround)
 
 
+def partly_frozen(first: bool) -> Variation:
+    """The first operand, or all the others, need no gradient. A backward kernel then skips work."""
+
+    def calls(tensors: list[torch.Tensor]) -> list[Specs]:
+        return unchanged().calls(tensors) * (sum(x.is_floating_point() for x in tensors) > 1)
+
+    def surround(function: Function, _: list[torch.Tensor]) -> Function:
+        return lambda *operands: function(
+            *[x.detach() if (at == 0) == first else x for at, x in enumerate(operands)]
+        )
+
+    name = f"{'first operand' if first else 'other operands'} frozen"
+    return Variation(name, calls, score=len, surround=surround)
+
+
 def _tensors(result: Any) -> list[torch.Tensor]:
     return list(result) if isinstance(result, tuple | list) else [result]
