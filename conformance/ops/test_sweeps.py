@@ -78,7 +78,7 @@ AXES = {
     "sizes": Sweep([resized(-1, 67), resized(0, 1)], NOT_RESIZED),
     "more-sizes": Sweep([resized(-1, 1031), resized(0, 67)], NOT_RESIZED, tier="full"),
     "dynamic": Sweep([resized(-1, Guarded(6, 11, 20))], NOT_RESIZED, tier="full"),
-    "0-dim": Sweep([trivial("0-dim", lambda x: not x.dim())]),
+    "0-dim": Sweep([trivial("0-dim", lambda x: not x.dim())], tier="full"),
     "empty": Sweep([trivial("empty", lambda x: not x.numel())]),
     "values": Sweep(
         [on_values("ties", "wide", "tiny", "large-mean")],
@@ -95,15 +95,18 @@ AXES = {
     "bool": Sweep([Variation("bool", dtype_name="bool")]),
     "short-integers": Sweep([in_dtype(torch.int8), in_dtype(torch.uint8)]),
     "wide-integers": Sweep([variations.beyond_32_bits()]),
-    "bfloat16": Sweep([dataclasses.replace(resized(-1, 515), dtype_name="bfloat16")], NOT_RESIZED),
+    "bfloat16": Sweep(
+        [dataclasses.replace(resized(-1, 515), dtype_name="bfloat16")], NOT_RESIZED, tier="full"
+    ),
     "float64": Sweep([in_dtype(torch.float64)]),
     "mixed-dtypes": Sweep([with_one_in(*pair) for pair in MIXED], TRACED_IN_OTHER_DTYPES),
     "numbers": Sweep(
         arguments.with_changed_numbers(),
         f"{READS_MEMORY}|{TAKES_ENUMS}|{TRACED_WITH_OTHER_ALIASES}",
+        tier="full",
     ),
-    "scalars": Sweep([arguments.with_scalar(*pair) for pair in SCALARS]),
-    "one-tensor": Sweep([surroundings.on_one_tensor()]),
+    "scalars": Sweep([arguments.with_scalar(*pair) for pair in SCALARS], tier="full"),
+    "one-tensor": Sweep([surroundings.on_one_tensor()], tier="full"),
     "weights": Sweep(
         [
             with_weights("float32"),
