@@ -40,9 +40,10 @@ CASTS_TO_INTEGERS = "^(byte|char|short|int|long)$"  # undefined outside the inte
 NEEDS_ITS_INDICES = "^(scatter|put|index_copy|index_put)$|unpool|embedding_bag|multilabel_margin"
 WRAPS_AROUND = "pad.circular"  # after a crop to nothing, eager returns uninitialised memory
 NOT_RESIZED = f"{NEEDS_ITS_INDICES}|{READS_MEMORY}|{WRAPS_AROUND}"
+OVERLAPS = "^unfold$"  # AOTAutograd refuses a write to windows that overlap
 TAKES_ENUMS = "grid_sampler"  # eager does not check that the number names a mode
 # PyTorch's own tracing or decompositions give these another dtype or other aliases than eager.
-TRACED_IN_OTHER_DTYPES = "binary_cross_entropy$|huber|\\.soft_margin|select_scatter|^index_fill"
+TRACED_IN_OTHER_DTYPES = r"binary_cross_entropy$|huber|\.soft_margin|select_scatter|^index_fill"
 TRACED_WITH_OTHER_ALIASES = "channel_shuffle|dropout"
 # Ops that few models use, and ops that are slow to compile and have templates of their own.
 RARE = (
@@ -121,7 +122,7 @@ AXES = {
     "fused": Sweep([surroundings.between_pointwise_ops(preferably_in_shape(9, 18))], NOT_RESIZED),
     "slices": Sweep(
         [surroundings.then_written(surroundings.on_slices())],
-        f"{READS_MEMORY}|{TRACED_WITH_OTHER_ALIASES}|^unfold$",
+        f"{READS_MEMORY}|{TRACED_WITH_OTHER_ALIASES}|{OVERLAPS}",
     ),
 }
 
