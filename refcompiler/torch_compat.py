@@ -209,5 +209,6 @@ def frame_changes_existing_objects() -> bool:
 current_device: Any = getattr(_C, "_cuda_getDevice", None)
 current_raw_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
 is_capturing: Any = getattr(_C, "_cuda_isCurrentStreamCapturing", None)
+clear_cublas_workspaces: Any = getattr(_C, "_cuda_clearCublasWorkspaces", None)
 empty_strided_cuda = _C._dynamo.guards._empty_strided_cuda  # (shape, strides, dtype)
 spin_gpu = torch.cuda._sleep  # keeps the GPU busy for a number of clock cycles

@@ -13,7 +13,7 @@ from packaging.version import Version
 from torch import nn
 
 import refcompiler
-from refcompiler.conversion import library
+from refcompiler.conversion import builder, library
 from refcompiler.errors import RefCompilerError, first_line
 from refcompiler.runtime.build_pool import SIMULATOR_WARNING
 
@@ -84,6 +84,8 @@ def problems(machine: Machine) -> Iterator[str]:
             f"there is a GPU, but torch cannot use it. Check CUDA_VISIBLE_DEVICES, and that the "
             f"driver is new enough for CUDA {machine.cuda}"
         )
+    if machine.gpus and all(capability < builder.TURING for _, capability in machine.gpus):
+        yield "TensorRT needs a GPU of compute capability 7.5 (Turing) or later"
     if machine.tensorrt is None:
         yield f"{machine.why_missing}. The suites can test other backends without it"
         return

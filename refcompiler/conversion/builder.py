@@ -5,6 +5,8 @@ import tempfile
 import threading
 from typing import Any
 
+import torch
+
 from refcompiler.conversion.library import Library
 from refcompiler.conversion.network import Network
 from refcompiler.conversion.translate import Translation
@@ -14,6 +16,7 @@ from refcompiler.options.settings import Settings
 
 # With more bytes of weights than this, the engine is written to a file, which saves one copy.
 _MAX_IN_MEMORY = 1 << 28
+TURING = (7, 5)  # the lowest compute capability that either library supports
 
 
 def build(translation: Translation, stop: threading.Event | None = None) -> Any:
@@ -31,11 +34,12 @@ def build(translation: Translation, stop: threading.Event | None = None) -> Any:
             profile.set_shape(binding.name, *binding.profile)
         library.checked(config.add_optimization_profile(profile) >= 0, "accept the shape ranges")
     size = sum(x.nbytes for weights in net.layer_weights.values() for x in weights)
-    if size > _MAX_IN_MEMORY and hasattr(net.builder, "build_serialized_network_to_stream"):
-        plan = _build_to_file(net, config)
-    else:
-        plan = net.builder.build_serialized_network(net.definition, config)
-        library.checked(plan, "build the network")
+    with library.building:
+        if size > _MAX_IN_MEMORY and hasattr(net.builder, "build_serialized_network_to_stream"):
+            plan = _build_to_file(net, config)
+        else:
+            plan = net.builder.build_serialized_network(net.definition, config)
+            library.checked(plan, "build the network")
     if fault := inspection.faulty_fusion(plan, library.workarounds):
         raise TensorRTError(f"{library.name} fused a matmul in a way that {fault}")
     return plan
@@ -97,8 +101,20 @@ def _configure(config: Any, library: Library, settings: Settings) -> None:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, settings.workspace_size)
     if settings.disable_tf32:
         config.clear_flag(trt.BuilderFlag.TF32)
-    if settings.version_compatible and not library.is_rtx:
-        config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
-        library.runtime.engine_host_code_allowed = True  # such an engine carries its own runtime
-    if settings.hardware_compatible and not library.is_rtx:
-        config.hardware_compatibility_level = trt.HardwareCompatibilityLevel.AMPERE_PLUS
+    if library.is_rtx:
+        # Without this, an engine may allocate as it runs, which no CUDA graph can capture.
+        config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
+        if _is_turing(settings.device):  # the default target is Ampere and later
+            config.num_compute_capabilities = 1
+            accepted = config.set_compute_capability(trt.ComputeCapability.SM75, 0)
+            library.checked(accepted, "target a Turing GPU")
+    else:
+        if settings.version_compatible:
+            config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
+        if settings.hardware_compatible:
+            config.hardware_compatibility_level = trt.HardwareCompatibilityLevel.AMPERE_PLUS
+
+
+def _is_turing(device: torch.device | None) -> bool:
+    on_gpu = device is not None and device.type == "cuda"
+    return on_gpu and torch.cuda.get_device_capability(device) == TURING

@@ -5,18 +5,30 @@ import contextlib
 import functools
 import importlib
 import logging
+import os
 import re
 import threading
 from typing import Any
 
 import torch
+from packaging.version import Version
 
 from refcompiler.conversion.workarounds import table
-from refcompiler.errors import OutOfMemoryError, RefCompilerError, TensorRTError, first_line
+from refcompiler.errors import (
+    OptionError,
+    OutOfMemoryError,
+    RefCompilerError,
+    TensorRTError,
+    first_line,
+    warn,
+)
 
 logger = logging.getLogger(__name__)
 
 INSTALL = "pip install 'tensorrt-rtx>=1.6,<1.7'"
+CHOICE = "REFCOMPILER_TENSORRT"  # the environment variable that names the package for GPUs
+OLDEST_STANDARD = "10.11"  # the first with `create_runtime_config`
+_PACKAGES = ("tensorrt", "tensorrt_rtx")
 
 _DTYPES = {
     torch.float32: "FLOAT",
@@ -28,11 +40,15 @@ _DTYPES = {
 }
 
 
+class _TooOldError(ImportError):
+    """The `tensorrt` package is installed, but lacks functions that we call."""
+
+
 class Library:
     """One loaded TensorRT package."""
 
     def __init__(self, package: str) -> None:
-        self.trt: Any = importlib.import_module(package)
+        self.trt: Any = _import(package)
         self.is_rtx = package == "tensorrt_rtx"
         self.name = f"{'TensorRT-RTX' if self.is_rtx else 'TensorRT'} {self.trt.__version__}"
         self.workarounds = table.needed_by(package, self.trt.__version__)
@@ -40,6 +56,8 @@ class Library:
         self.torch_dtypes = {theirs: ours for ours, theirs in self.dtypes.items()}
         self._errors: collections.deque[tuple[int, str]] = collections.deque(maxlen=64)
         self.loading = threading.RLock()  # held while an engine loads
+        # Held during a build. Standard TensorRT times kernels on the GPU, so it builds one at once.
+        self.building = contextlib.nullcontext() if self.is_rtx else threading.Lock()
         errors, severities = self._errors, self.trt.ILogger.Severity
 
         class Logger(self.trt.ILogger):  # type: ignore[misc,name-defined]
@@ -59,13 +77,17 @@ class Library:
     def runtime(self) -> Any:
         return self.checked(self.trt.Runtime(self._logger), "create a runtime")
 
+    def errors(self) -> list[str]:
+        """The errors that TensorRT has logged on this thread."""
+        return [text for thread, text in self._errors.copy() if thread == threading.get_ident()]
+
     def take_errors(self) -> list[str]:
-        """Remove and return the errors that TensorRT has logged on this thread."""
-        own = [entry for entry in self._errors.copy() if entry[0] == threading.get_ident()]
-        for entry in own:
+        """Remove and return this thread's errors, without repeats."""
+        own = self.errors()
+        for text in own:
             with contextlib.suppress(ValueError):
-                self._errors.remove(entry)
-        return list(dict.fromkeys(message for _, message in own))
+                self._errors.remove((threading.get_ident(), text))
+        return list(dict.fromkeys(own))
 
     def checked(self, result: Any, action: str) -> Any:
         """Return `result`, or raise the logged error if it is None or False, TensorRT's failure."""
@@ -88,20 +110,44 @@ class Library:
         return TensorRTError(text)
 
 
+def _import(package: str) -> Any:
+    trt = importlib.import_module(package)
+    if package == "tensorrt":
+        if hasattr(trt, "IRuntimeCache"):  # Torch-TensorRT installs such an alias
+            raise ImportError("`tensorrt` is only an alias of `tensorrt_rtx` in this process")
+        version = getattr(trt, "__version__", None)
+        if version is None:  # any folder of that name on the path can be imported
+            raise ImportError(f"{trt} is not TensorRT")
+        if Version(version) < Version(OLDEST_STANDARD):
+            raise _TooOldError(f"TensorRT {version} is older than {OLDEST_STANDARD}")
+    return trt
+
+
 @functools.cache
 def load(gpu: bool) -> Library:
-    """Load TensorRT, preferring the full library on a GPU. Only TensorRT-RTX builds without one."""
-    packages = ("tensorrt", "tensorrt_rtx") if gpu else ("tensorrt_rtx",)
-    problems = []
+    """Load TensorRT: on a GPU the user's choice, or else the standard library if it is usable.
+
+    Only TensorRT-RTX builds without a GPU.
+    """
+    chosen = os.environ.get(CHOICE, "").replace("-", "_")
+    if chosen and chosen not in _PACKAGES:
+        raise OptionError(f"{CHOICE} must be {' or '.join(_PACKAGES)}, not {os.environ[CHOICE]!r}")
+    packages = ("tensorrt_rtx",) if not gpu else (chosen,) if chosen else _PACKAGES
+    problems: list[Exception] = []
     for package in packages:
         try:
-            return _load(package)
+            library = _load(package)
         except (ImportError, OSError) as error:
-            problems.append(first_line(error))
-    raise TensorRTError(
-        f"TensorRT is not available ({'; '.join(problems)}). "
-        f"On Linux or Windows, install it with: {INSTALL}"
-    )
+            problems.append(error)
+            continue
+        if problems and isinstance(problems[0], _TooOldError):
+            warn(f"{problems[0]}, so {library.name} is used. {CHOICE}={package} silences this")
+        return library
+    reasons = "; ".join(str(x) if isinstance(x, _TooOldError) else first_line(x) for x in problems)
+    remedy = f"On Linux or Windows, install it with: {INSTALL}"
+    if packages == ("tensorrt",):
+        remedy = f"Unset {CHOICE}, or run: pip install 'tensorrt>={OLDEST_STANDARD}'"
+    raise TensorRTError(f"TensorRT is not available ({reasons}). {remedy}")
 
 
 _load = functools.cache(Library)

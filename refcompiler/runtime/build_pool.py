@@ -83,7 +83,8 @@ class BuildPool:
 
     def _build(self, source: Graph, stored: Built | None) -> Callable[[], Segment]:
         try:
-            translation = translate(source, self._ranges, self._library, self._settings)
+            with self._on_device():  # a builder belongs to the GPU that is current when it is made
+                translation = translate(source, self._ranges, self._library, self._settings)
         except TensorRTError as error:
             failed: Future[Segment] = Future()
             failed.set_exception(error)
@@ -92,7 +93,7 @@ class BuildPool:
         def build() -> Any:
             if stored is not None and stored.bindings == translation.bindings:
                 return stored.plan
-            with torch.cuda.device(self._device if self._on_gpu else -1):
+            with self._on_device():
                 plan = builder.build(translation, self._stop)
             loads = self._on_gpu and not self._stop.is_set()
             return self._load(Built(translation.bindings, plan)) if loads else plan
@@ -111,7 +112,14 @@ class BuildPool:
         self._started.append(_threads().submit(work))
         return self._started[-1]
 
+    def _on_device(self) -> torch.cuda.device:
+        return torch.cuda.device(self._device if self._on_gpu else -1)
+
     def _load(self, built: Built) -> Engine:
+        if self._settings.version_compatible and not self._library.is_rtx:
+            # Such an engine carries its own runtime, whether it was just built or stored.
+            with self._library.loading, self._on_device():
+                self._library.runtime.engine_host_code_allowed = True
         return Engine(self._library, *built, self._device, self._runtime_cache)
 
     def _on_host(self, graph: Graph) -> Graph:

@@ -4,10 +4,11 @@ import collections
 import contextlib
 import gc
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
+from packaging.version import Version
 
 from refcompiler import torch_compat
 from refcompiler.errors import first_line, warn
@@ -20,6 +21,9 @@ _MAX_SHAPES_SEEN = 256
 # cycles through more shapes than the cache holds would pay for a capture on every call.
 _IDLE_CALLS = 16 * MAX_GRAPHS
 
+# From torch 2.12, destroying a CUDA graph drops the cuBLAS workspaces of its capture stream.
+_GRAPHS_DROP_WORKSPACES = Version(torch.__version__).release >= (2, 12)
+
 _capturing = threading.Lock()
 
 
@@ -27,7 +31,11 @@ class _Capture:
     """One CUDA graph, with the buffers that it reads and writes."""
 
     def __init__(
-        self, function: Callable[..., Sequence[Any]], args: Sequence[Any], device: torch.device
+        self,
+        function: Callable[..., Sequence[Any]],
+        args: Sequence[Any],
+        device: torch.device,
+        has_torch_ops: bool,
     ) -> None:
         self.last_used = 0
         self.graph = torch.cuda.CUDAGraph()
@@ -38,14 +46,13 @@ class _Capture:
             buffer.copy_(args[index])
         with _capturing, streams.on_side_stream(device):
             function(*static)  # warm up: CUDA libraries initialise on a stream's first use
-            self._outputs = self._record(function, static)
+            workspace = _own_cublas_workspace() if has_torch_ops else contextlib.nullcontext()
+            with _no_garbage_collection(), workspace:
+                self._outputs = self._record(function, static)
 
     def _record(
         self, function: Callable[..., Sequence[Any]], static: Sequence[Any]
     ) -> Sequence[Any]:
-        # Garbage collection could free an engine, which CUDA does not allow during a capture.
-        collecting = gc.isenabled()
-        gc.disable()
         token = capture_resources.set(self._resources)
         try:
             self.graph.capture_begin(capture_error_mode="thread_local")
@@ -58,12 +65,12 @@ class _Capture:
             self.graph.capture_end()
             return outputs
         except BaseException:
-            _leave_capture_mode()
+            # After a failed capture, PyTorch's RNG raises until one succeeds.
+            with contextlib.suppress(RuntimeError):
+                _capture_and_discard()
             raise
         finally:
             capture_resources.reset(token)
-            if collecting:
-                gc.enable()
 
     def replay(self, args: Sequence[Any]) -> list[Any]:
         for index, buffer in self._inputs:
@@ -72,13 +79,42 @@ class _Capture:
         return [x.clone() if isinstance(x, torch.Tensor) else x for x in self._outputs]
 
 
-def _leave_capture_mode() -> None:
-    """Capture a trivial graph: after a failed capture, PyTorch's RNG raises until one succeeds."""
-    with contextlib.suppress(RuntimeError):
-        graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(capture_error_mode="thread_local")
-        torch.zeros(1, device="cuda")
-        graph.capture_end()
+@contextlib.contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """A collection could free an engine, which CUDA does not allow during a capture."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def _capture_and_discard() -> None:
+    """Capture a trivial graph on the current stream, and destroy it."""
+    graph, target = torch.cuda.CUDAGraph(), torch.empty(1, device="cuda")
+    graph.capture_begin(capture_error_mode="thread_local")
+    target.fill_(1)
+    graph.capture_end()
+
+
+@contextlib.contextmanager
+def _own_cublas_workspace() -> Iterator[None]:
+    """Make a graph that is captured in this block hold its cuBLAS workspace in its own memory pool.
+
+    PyTorch keeps one workspace for each stream, so our graphs would all share one. They would race
+    when replayed on different streams, and use freed memory once PyTorch dropped it
+    (https://github.com/pytorch/pytorch/issues/193402). Dropping it before the capture makes the
+    graph allocate a new one, and dropping it afterwards keeps that one from later graphs.
+    """
+    # Clearing every stream's workspace is the last resort, since the user's graphs may need theirs.
+    drop = _capture_and_discard if _GRAPHS_DROP_WORKSPACES else torch_compat.clear_cublas_workspaces
+    drop()
+    try:
+        yield
+    finally:
+        drop()
 
 
 def shape_key(args: Sequence[Any]) -> tuple[Any, ...]:
@@ -96,8 +132,13 @@ class CudaGraphCache:
     The first call with a shape runs directly, the second captures it, and later calls replay it.
     """
 
-    def __init__(self, function: Callable[..., Sequence[Any]], device: torch.device) -> None:
-        self._function, self._device = function, device
+    def __init__(
+        self,
+        function: Callable[..., Sequence[Any]],
+        device: torch.device,
+        has_torch_ops: bool = False,
+    ) -> None:
+        self._function, self._device, self._has_torch_ops = function, device, has_torch_ops
         self.captures: dict[Hashable, _Capture] = {}
         self._stream_lock = streams.StreamLock(device)
         self._seen: collections.OrderedDict[Hashable, None] = collections.OrderedDict()
@@ -138,7 +179,9 @@ class CudaGraphCache:
         try:
             # The buffers must stay writable after an `inference_mode` block ends.
             with torch.inference_mode(False), torch.no_grad(), torch.cuda.device(self._device):
-                self.captures[key] = _Capture(self._function, args, self._device)
+                self.captures[key] = _Capture(
+                    self._function, args, self._device, self._has_torch_ops
+                )
         except torch.OutOfMemoryError:
             del self._seen[key]  # run directly, which needs less memory, and try again later
         except Exception as error:

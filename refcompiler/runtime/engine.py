@@ -11,6 +11,7 @@ import torch
 from refcompiler import torch_compat
 from refcompiler.conversion.library import Library
 from refcompiler.conversion.translate import Bindings
+from refcompiler.errors import TensorRTError, warn
 from refcompiler.runtime import streams
 from refcompiler.runtime.runtime_cache import RuntimeCache
 from refcompiler.torch_compat import empty_strided_cuda, make_contiguous_strides_for
@@ -20,6 +21,7 @@ capture_resources: contextvars.ContextVar[list[Any]] = contextvars.ContextVar("c
 
 _ALIGNMENT = 256
 _FEW_KERNELS = 2
+_MAX_SPARE_CONTEXTS = 8
 
 Shapes = tuple[torch.Size, ...]
 
@@ -66,10 +68,17 @@ class Engine:
             self._config.set_execution_context_allocation_strategy(strategy)
             if library.is_rtx:
                 runtime_cache.attach(self._config, library)
+                if self._is_dynamic:
+                    # The default, LAZY, swaps kernels later, when a CUDA graph may hold the old.
+                    eager = library.trt.DynamicShapesKernelSpecializationStrategy.EAGER
+                    self._config.dynamic_shapes_kernel_specialization_strategy = eager
             self.runtime_cache = runtime_cache
-            self._spare: _Context | None = self._new_context()
+            self._latest = self._new_context()
+        # TensorRT needs a plain run between a change of shapes and a capture. Each recent set of
+        # shapes keeps a context, so a caller may warm up several and then capture them.
+        self._spares = [self._latest]  # the least recently used comes first
         # A CUDA graph relies on its context's shapes, so a dynamic engine's context is reserved for
-        # those shapes once it is captured. `_spare` serves all other shapes.
+        # those shapes once it is captured. The spares serve all other shapes.
         self._captured: weakref.WeakValueDictionary[Shapes, _Context] = (
             weakref.WeakValueDictionary()
         )
@@ -91,9 +100,9 @@ class Engine:
         inputs = [x.clone() if x.data_ptr() % _ALIGNMENT else x for x in inputs]
         capturing, stream_lock = torch_compat.is_capturing(), self._stream_lock
         with stream_lock.lock:
-            context, shapes = self._spare, tuple([x.shape for x in inputs])
-            if capturing or context is None or context.shapes != shapes:
-                context = self._context_for(shapes, capturing)
+            context, shapes = self._latest, tuple([x.shape for x in inputs])
+            if capturing or context.shapes != shapes:
+                context = self._latest = self._context_for(shapes, capturing)
             outputs = list(itertools.starmap(empty_strided_cuda, context.outputs))
             self._bind(context, [*inputs, *outputs])
             if size := context.scratch_size:
@@ -117,15 +126,35 @@ class Engine:
         )
 
     def _context_for(self, shapes: Shapes, capturing: bool) -> _Context:
-        context = self._captured.get(shapes)
-        if context is None:
-            context = self._spare = self._spare or self._new_context()
-            if context.shapes != shapes:
-                self._set_shapes(context, shapes)
+        context = self._captured.get(shapes) or self._spare_for(shapes, capturing)
         if capturing:
+            stream = streams.handle_of_current(self._device.index)
+            if self._library.is_rtx and not context.handle.is_stream_capturable(stream):
+                raise TensorRTError(f"{self._library.name} cannot capture this engine")
             capture_resources.get(self._captured_by_callers).append(context)
-            if self._is_dynamic and context is self._spare:
-                self._captured[shapes], self._spare = context, None
+            if self._is_dynamic and context in self._spares:
+                self._spares.remove(context)
+                self._captured[shapes] = context
+        return context
+
+    def _spare_for(self, shapes: Shapes, capturing: bool) -> _Context:
+        spares = self._spares
+        by_shapes = {spare.shapes: spare for spare in spares}
+        context = by_shapes.get(shapes) or by_shapes.get(None)
+        if context is None:
+            may_grow = self._is_dynamic and not capturing and len(spares) < _MAX_SPARE_CONTEXTS
+            if may_grow or not spares:
+                spares.insert(0, self._new_context())
+            context = spares[0]
+        if context.shapes != shapes:
+            if capturing:
+                warn(
+                    "TensorRT needs a plain call with these shapes shortly before they are "
+                    f"captured in a CUDA graph: {[tuple(shape) for shape in shapes]}"
+                )
+            self._set_shapes(context, shapes)
+        spares.remove(context)
+        spares.append(context)
         return context
 
     def _set_shapes(self, context: _Context, shapes: Shapes) -> None:
@@ -142,14 +171,19 @@ class Engine:
             (shape, make_contiguous_strides_for(shape), binding.dtype)
             for shape, binding in zip(sizes, self._outputs, strict=True)
         ]
-        context.scratch_size = (
-            handle.update_device_memory_size_for_shapes()
-            if self._is_dynamic
-            else self._engine.device_memory_size_v2
-        )
+        context.scratch_size = self._scratch_size(handle)
         if not context.scratch_size:
             handle.set_device_memory(self._nothing.data_ptr(), 0)
         context.shapes = shapes
+
+    def _scratch_size(self, handle: Any) -> int:
+        if not self._is_dynamic:
+            return self._engine.device_memory_size_v2
+        self._library.take_errors()
+        size = handle.update_device_memory_size_for_shapes()
+        if not size and self._library.errors():  # 0 is both a valid size and the sign of failure
+            raise self._library.failure("size its scratch memory")
+        return size
 
     def _bind(self, context: _Context, tensors: Sequence[torch.Tensor]) -> None:
         for name, tensor in zip(self._names, tensors, strict=True):

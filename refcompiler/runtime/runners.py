@@ -14,6 +14,7 @@ from refcompiler.runtime import tf32
 from refcompiler.runtime.convention import CallingConvention
 from refcompiler.runtime.cuda_graphs import CudaGraphCache
 from refcompiler.runtime.segment import Segment
+from refcompiler.torch_compat import OpOverload
 
 
 class Runner(Protocol):
@@ -73,7 +74,9 @@ class CudaGraphRunner(GraphRunner):
     ) -> None:
         super().__init__(body, convention, settings)
         assert settings.device is not None
-        self.cuda_graphs = CudaGraphCache(self._run_body, settings.device)
+        parts = [part.graph for part in body.modules() if isinstance(part, GraphModule)]
+        has_torch_ops = any(isinstance(n.target, OpOverload) for part in parts for n in part.nodes)
+        self.cuda_graphs = CudaGraphCache(self._run_body, settings.device, has_torch_ops)
 
     def compute(self, inputs: Sequence[Any], key: Hashable) -> Sequence[Any]:
         return self.cuda_graphs.call((*inputs, *self._state), key)

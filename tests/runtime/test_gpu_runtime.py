@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import gc
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 
 import refcompiler
 from refcompiler import RefCompilerError, RefCompilerWarning
-from refcompiler.runtime import cuda_graphs, runners
+from refcompiler.runtime import cuda_graphs, engine, runners, streams
 
 from ..models import assert_close_at_tf32, build, conv_net, needs_gpu, ranged
 
@@ -174,6 +175,72 @@ def test_inside_a_callers_own_capture(dynamic, warm_calls):
     x.copy_(whole_numbers(2, 4))
     graph.replay()
     assert torch.equal(result, affine(x))
+
+
+def test_a_caller_warms_up_several_shapes_and_then_captures_each():
+    compiled = build(long_chain, ranged(1, 2, 8, 4))
+    inputs, recorded = [whole_numbers(size, 4) for size in (2, 3, 5)], []
+    for x in inputs:
+        compiled(x)
+    with mock.patch.object(engine.Engine, "_set_shapes") as set_shapes:
+        for x in inputs:
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                recorded.append((x, graph, compiled(x)))
+    set_shapes.assert_not_called()
+    for x, graph, result in recorded:
+        x.copy_(whole_numbers(*x.shape))
+        graph.replay()
+        assert torch.equal(result, long_chain(x))
+
+
+def test_a_dynamic_engine_of_a_wide_range_is_captured_and_stays_right():
+    model = nn.Sequential(nn.Linear(256, 1024), nn.ReLU(), nn.Linear(1024, 256)).cuda()
+    compiled = build(model, ranged(1, 4, 1 << 18, 256))
+    for size in [3, 70, 500] * 20:
+        x = torch.randn(size, 256, device="cuda")
+        assert_close_at_tf32(compiled(x), model(x))
+    assert captures(compiled) == 3
+
+
+def test_each_graph_has_a_cublas_workspace_that_nothing_else_frees():
+    def model(x, y):
+        return (x @ y) * 2  # so long a sum is split, and its parts go to the workspace
+
+    def operands():
+        return [whole_numbers(*shape).sign() for shape in [(32, 1 << 16), (1 << 16, 32)]]
+
+    kept, dropped = (
+        build(model, *operands(), torch_executed_ops=["aten.mm", "aten.matmul"]) for _ in range(2)
+    )
+    args = operands()
+    for _ in range(3):
+        dropped(*args), kept(*args)
+    assert captures(kept) == captures(dropped) == 1
+    # A workspace outside the graphs' own pools would still be allocated on the capture stream.
+    side = streams._side_stream(args[0].device).cuda_stream
+    shared = [
+        block["size"]
+        for segment in torch.cuda.memory_snapshot()
+        for block in segment["blocks"]
+        if segment["stream"] == side and block["state"] == "active_allocated"
+        if tuple(segment["segment_pool_id"]) == (0, 0) and block["size"] >= 1 << 20
+    ]
+    assert shared == []
+    del dropped
+    gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()  # as Inductor does, and as torch 2.12 just has
+    torch.cuda.empty_cache()
+    for _ in range(3):
+        args = operands()
+        assert torch.equal(kept(*args), model(*args))
+
+
+def test_the_graph_that_drops_a_workspace_on_later_torch_can_be_captured(monkeypatch):
+    monkeypatch.setattr(cuda_graphs, "_GRAPHS_DROP_WORKSPACES", True)
+    compiled = build(lambda x: (x * 2).abs(), whole_numbers(8), torch_executed_ops=["aten.abs"])
+    for x in whole_numbers(4, 8):
+        assert torch.equal(compiled(x), (x * 2).abs())
+    assert captures(compiled) == 1
 
 
 def test_a_failed_capture_warns_and_leaves_the_gpu_usable():
