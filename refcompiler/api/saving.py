@@ -1,7 +1,8 @@
 """`save` and `load`."""
 
+import contextlib
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -51,14 +52,29 @@ def save(
         exported.check_examples(
             module.convention.signature, module.convention.call.flatten(*examples)
         )
-    blobs = container.Blobs()
-    try:
+    target, blobs = _path(path), container.Blobs()
+    with _saving("the module cannot be saved"):
         content = manifest.encode(module, blobs)
-    except (ValueError, StorageError) as error:
-        raise StorageError(f"the module cannot be saved: {error}") from None
     content["engines"] = engines.encode(module.body, blobs)
     content["library"] = engines.library_name(module.device) if module.summary.segments else None
-    container.write(_path(path), _KIND, content, blobs)
+
+    def check(written: Any) -> None:
+        """Run `load`'s own reader, so that the two cannot disagree. It takes no GPU memory."""
+        cpu = torch.device("cpu")
+        with _saving("the module cannot be saved, as it would not load"), pipeline.plain_torch(cpu):
+            manifest.decode(written, blobs, cpu, trusted=None)
+            engines.decode(written["engines"], blobs)
+
+    container.write(target, _KIND, content, blobs, check=check)
+
+
+@contextlib.contextmanager
+def _saving(problem: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        cause = error if isinstance(error, ValueError | RefCompilerError) else first_line(error)
+        raise StorageError(f"{problem}: {cause}") from error
 
 
 def load(
@@ -95,6 +111,8 @@ def _restore(
     content: Any, blobs: container.Blobs, device: torch.device, trusted: Collection[str]
 ) -> CompiledModule:
     parts = manifest.decode(content, blobs, device, trusted)
+    for name in dict.fromkeys(parts.missing_classes):
+        warn(f"the class {name} is not imported, so a named tuple takes its place")
     runtime_cache, stored = engines.decode(content["engines"], blobs)
     if parts.summary.segments and content["library"] != (here := engines.library_name(device)):
         warn(f"the engines were built by {content['library']}, so {here} builds them again")
@@ -120,6 +138,6 @@ def exported_module(compiled: Any, action: str) -> CompiledModule:
 
 
 def _path(path: Any) -> Path:
-    if not isinstance(path, str | os.PathLike) or not Path(path).name:
+    if not isinstance(path, str | bytes | os.PathLike) or not Path(os.fsdecode(path)).name:
         raise OptionError(f"expected a file's path, not {path!r}")
-    return Path(path)
+    return Path(os.fsdecode(path))

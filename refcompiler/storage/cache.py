@@ -13,7 +13,7 @@ from torch.fx import GraphModule
 
 from refcompiler.conversion import converters
 from refcompiler.errors import LimitError, StorageError, warn
-from refcompiler.files import PACKAGE
+from refcompiler.files import PACKAGE, SCRATCH_PREFIX
 from refcompiler.ir import symbols
 from refcompiler.options.settings import BUILD_OPTIONS, Settings
 from refcompiler.partitioning import SupportSummary
@@ -118,9 +118,11 @@ def _private_folder(root: Path | None) -> Path:
 
 
 def _evict(folder: Path, limit: int) -> None:
-    """Delete least recently used files, leftover partial ones too, until the rest fit `limit`."""
+    """Delete least recently used files until the rest fit `limit`."""
     files = []
     for path in folder.iterdir():
+        if path.name.startswith(SCRATCH_PREFIX):  # another process is writing an entry
+            continue
         with contextlib.suppress(FileNotFoundError):  # other processes evict too
             found = path.stat()
             files.append((found.st_mtime, found.st_size, path))

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -36,13 +37,23 @@ def dumps(manifest: Any) -> str:
     return json.dumps(manifest, separators=(",", ":"), allow_nan=False)
 
 
-def write(path: Path, kind: str, manifest: Any, blobs: Blobs, mode: int = 0o666) -> None:
-    text = dumps(manifest)
-    header = {"format": kind, "version": str(VERSION), "manifest": text}
+def write(
+    path: Path,
+    kind: str,
+    manifest: Any,
+    blobs: Blobs,
+    mode: int = 0o666,
+    check: Callable[[Any], object] = lambda manifest: None,
+) -> None:
+    """The new file replaces `path` only once its manifest is read back and has passed `check`."""
     try:
+        text = dumps(manifest)
+        header = {"format": kind, "version": str(VERSION), "manifest": text}
         with replacing(path, mode) as partial:
             metadata = {**header, "sha256": digest(text.encode())}
             safetensors.numpy.save_file(blobs.by_name, partial, metadata)
+            with safetensors.safe_open(partial, "numpy") as stored:
+                check(json.loads(_manifest(stored.metadata(), kind)))
     except (OSError, ValueError, safetensors.SafetensorError) as error:
         raise StorageError(f"cannot write {path}: {error}") from None
 

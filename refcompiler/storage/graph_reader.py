@@ -4,7 +4,6 @@ import functools
 import keyword
 import math
 import re
-from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -24,7 +23,7 @@ _MAX_RANK = 64
 
 class GraphReader:
     def __init__(
-        self, device: torch.device, blobs: Blobs, ranges: symbols.Ranges, trusted: Collection[str]
+        self, device: torch.device, blobs: Blobs, ranges: symbols.Ranges, trusted: operators.Trusted
     ) -> None:
         self._device, self._blobs, self._trusted = device, blobs, trusted
         self._nodes = 0
@@ -59,15 +58,16 @@ class GraphReader:
         return graph
 
     def tensor(self, record: dict[str, Any]) -> torch.Tensor:
-        """Read a stored tensor into newly allocated CPU memory."""
+        """Read a stored tensor on the CPU. It may share its blob's memory: do not write to it."""
         dtype, shape = values.decode({"dtype": record["dtype"]}), _shape(record["shape"])
         content = self._blobs.by_name[record["blob"]]
         if math.prod(shape) * dtype.itemsize != content.nbytes:
             raise ValueError(f"a {dtype} weight of shape {shape} has {content.nbytes} bytes")
         tensor = torch.empty_permuted(shape, record["order"], dtype=dtype, device="cpu")
-        if content.nbytes:
-            tensor.copy_(torch.frombuffer(content, dtype=dtype).view(shape))
-        return tensor
+        if not content.nbytes:
+            return tensor
+        stored = torch.frombuffer(content, dtype=dtype).view(shape)
+        return stored if stored.stride() == tensor.stride() else tensor.copy_(stored)
 
     def device(self, name: str) -> torch.device:
         return {"model": self._device, "cpu": torch.device("cpu")}[name]

@@ -1,7 +1,6 @@
 """Converts a compiled module to and from the JSON manifest of a saved file."""
 
 import dataclasses
-from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from refcompiler.options.settings import BUILD_OPTIONS, Settings
 from refcompiler.partitioning import SupportSummary
 from refcompiler.runtime.convention import CallingConvention
 from refcompiler.runtime.module import CompiledModule
-from refcompiler.storage import expressions, nesting, values
+from refcompiler.storage import expressions, nesting, operators, values
 from refcompiler.storage.container import Blobs
 from refcompiler.storage.graph_reader import GraphReader
 from refcompiler.storage.graph_writer import GraphWriter
@@ -42,6 +41,7 @@ class Parts:
     summary: SupportSummary
     precisions: PrecisionReport | None
     settings: Settings
+    missing_classes: list[str]  # of the inputs and outputs; named tuples stand for them
 
 
 def encode(module: CompiledModule, blobs: Blobs) -> dict[str, Any]:
@@ -88,7 +88,7 @@ def _encode_input(spec: InputSpec, writer: GraphWriter) -> dict[str, Any]:
 
 
 def decode(
-    manifest: dict[str, Any], blobs: Blobs, device: torch.device, trusted: Collection[str]
+    manifest: dict[str, Any], blobs: Blobs, device: torch.device, trusted: operators.Trusted
 ) -> Parts:
     ranges = {expressions.symbol(name): _range(*r) for name, r in manifest["ranges"].items()}
     reader = GraphReader(device, blobs, ranges, trusted)
@@ -97,19 +97,22 @@ def decode(
         largest = symbols.profile(spec.sizes, ranges)[-1]
         limits.check(max(largest, default=0), limits.MAX_ELEMENTS, "an input's size")
     names = [typed(name, str) for name in manifest["argument_names"]]
+    state = [reader.tensor(x).to(reader.device(x["device"]), copy=True) for x in manifest["state"]]
+    missing: list[str] = []
     convention = CallingConvention(
         Signature(specs, ranges, tuple(map(expressions.decode, manifest["guards"]))),
-        CallStructure(nesting.decode(manifest["arguments"]), names),
-        nesting.decode(manifest["results"]),
+        CallStructure(nesting.decode(manifest["arguments"], missing), names),
+        nesting.decode(manifest["results"], missing),
         reader.graph(manifest["epilogue"]),
-        [reader.tensor(each).to(reader.device(each["device"])) for each in manifest["state"]],
+        state,
         [range(len(specs))[index] for index in manifest["mutated"]],
         typed(manifest["is_capturable"], bool),
         _counts(manifest["weight_shapes"]),
     )
     body = graphs.to_module(reader.graph(manifest["body"]))
     settings = dataclasses.replace(_settings(manifest["options"]), device=device)
-    return Parts(convention, body, _summary(**manifest["summary"]), _precisions(manifest), settings)
+    summary = _summary(**manifest["summary"])
+    return Parts(convention, body, summary, _precisions(manifest), settings, missing)
 
 
 def _range(low: int, usual: int, high: int) -> symbols.Range:

@@ -4,7 +4,6 @@ import collections
 import sys
 from typing import Any
 
-from refcompiler.errors import warn
 from refcompiler.ir.signature import LEAF, STANDS_FOR
 from refcompiler.options import limits
 from refcompiler.options.parsers import class_name
@@ -27,12 +26,13 @@ def encode(spec: pytree.TreeSpec, depth: int = 0) -> Any:
     return {**head, "children": [encode(child, depth + 1) for child in spec.children()]}
 
 
-def decode(tree: Any, depth: int = 0) -> pytree.TreeSpec:
+def decode(tree: Any, missing: list[str], depth: int = 0) -> pytree.TreeSpec:
+    """A named tuple stands for a class that is not imported, whose name joins `missing`."""
     limits.check(depth, limits.MAX_NESTING + 2, "the depth of a call's nesting")
     if tree is None:
         return LEAF
     name = values.typed(tree["class"], str)
-    children = [decode(child, depth + 1) for child in tree["children"]]
+    children = [decode(child, missing, depth + 1) for child in tree["children"]]
     if "fields" in tree:
         fields = tree["fields"]
         module, _, attribute = name.rpartition(".")
@@ -44,7 +44,7 @@ def decode(tree: Any, depth: int = 0) -> pytree.TreeSpec:
         for kind in pytree.SUPPORTED_NODES:
             if isinstance(kind, type) and class_name(kind) == name:
                 return pytree.TreeSpec(kind, context, children)
-        warn(f"the class {name} is not imported, so a named tuple takes its place")
+        missing.append(name)
         fields = _fields(context, len(children))
     stand_in = _NAMED_TUPLE("Record", [values.typed(field, str) for field in fields], rename=True)
     setattr(stand_in, STANDS_FOR, {key: tree[key] for key in tree if key != "children"})

@@ -32,24 +32,26 @@ _NAMES = {function: name for name, function in _FUNCTIONS.items()}
 _BUILT_IN = ("aten", "prims")
 _TOUCH_FILES = ("from_file", "save")
 
+Trusted = Collection[str] | None  # the custom ops, or their namespaces, to allow; None allows all
+
 
 def name_of(function: Any) -> str:
     if isinstance(function, OpOverload):
-        find(str(function), [function.namespace])  # refuse to write what would not load
         return str(function)
     if function not in _NAMES:
         raise ValueError(f"the format cannot hold a call to {function!r}")
     return _NAMES[function]
 
 
-def find(name: str, trusted: Collection[str]) -> Any:
-    """Resolve a stored name. `trusted` lists the custom ops, or their namespaces, to allow."""
+def find(name: str, trusted: Trusted) -> Any:
+    """Resolve a stored name."""
     if name in _FUNCTIONS:
         return _FUNCTIONS[name]
     if not re.fullmatch(r"\w+\.\w+\.\w+", name, re.ASCII):
         raise ValueError(f"{name!r:.80} is not a known operator")
     space, packet, overload = name.split(".")
-    if space not in _BUILT_IN and {space, f"{space}.{packet}", name}.isdisjoint(trusted):
+    is_trusted = trusted is None or not {space, f"{space}.{packet}", name}.isdisjoint(trusted)
+    if space not in _BUILT_IN and not is_trusted:
         raise StorageError(
             f"it calls the custom op {name}; if you trust that, register the op and pass "
             f"trusted_ops=[{space!r}]"

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import os
 import pickle
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from torch.utils import _pytree as pytree
 import refcompiler
 from refcompiler import RefCompilerError, RefCompilerWarning
 from refcompiler.conversion import builder, library
+from refcompiler.options import limits
 from refcompiler.support import registry
 from refcompiler.testing import zoo
 
@@ -217,6 +219,9 @@ REFUSALS = {
     ),
     "no option 'input'": lambda path: refcompiler.save(build(torch.neg, ones(2)), path, input=1),
     "cannot hold <class 'list'>": lambda path: refcompiler.save(build(by_key, ones(2)), path),
+    "would not load: a size's upper bound": lambda path: refcompiler.save(
+        build(torch.lgamma, ranged(1, 2, 2**41)), path
+    ),
     "cannot write": lambda path: refcompiler.save(build(torch.neg, ones(2)), path / "inside"),
     "expected a file's path": lambda path: refcompiler.save(build(torch.neg, ones(2)), None),
     "No such file": lambda path: refcompiler.load(path.with_name("absent")),
@@ -252,3 +257,40 @@ refcompiler.save(compiled, sys.argv[1])
     assert run.stdout.endswith("['model.rcm']\n")
     assert run.returncode < 0
     assert path.read_bytes() == b"old"
+    assert len(os.listdir(path.parent)) > 1
+    refcompiler.save(build(torch.neg, ones(2)), path.with_name("next.rcm"))
+    assert sorted(os.listdir(path.parent)) == ["model.rcm", "next.rcm"]
+
+
+def test_whatever_the_reader_refuses_is_not_written(path, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_ELEMENTS", 15)
+    with pytest.raises(RefCompilerError, match=r"would not load: .* is 16, and the limit is 15"):
+        refcompiler.save(build(nn.Linear(4, 4).to(DEVICE), ones(4)), path)
+    assert not os.listdir(path.parent)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems allow fewer names")
+def test_any_legal_name(tmp_path):
+    compiled = build(torch.neg, ones(2))
+    for name in ("\u6a21" * 85, "\U0001f600" * 63, "x" * 255, "-[a]*? \n.", b"latin-1 \xe9"):
+        folder = tmp_path / os.fsdecode(name)
+        path = folder / folder.name
+        given = os.fsencode(path) if isinstance(name, bytes) else path
+        refcompiler.save(compiled, given)
+        assert refcompiler.load(given)(ones(2)).tolist() == [-1, -1]
+        assert list(folder.iterdir()) == [path]
+
+
+def test_buffers_with_equal_values_stay_apart(again):
+    class Counts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up, self.down = nn.Buffer(ones(2)), nn.Buffer(ones(2))
+
+        def forward(self, x):
+            return self.up.add_(x) * self.down.sub_(x)
+
+    model = Counts()
+    loaded = again(build(model, ones(2)))
+    for _ in range(2):
+        assert torch.equal(loaded(ones(2)), model(ones(2)))
