@@ -1,8 +1,10 @@
 """The errors and the warning that refcompiler raises on purpose."""
 
+import contextlib
 import os
 import sys
 import warnings
+from collections.abc import Iterator
 
 import torch
 
@@ -64,6 +66,19 @@ def first_line(error: BaseException) -> str:
     """Summarise an exception whose message may run to pages."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+
+
+@contextlib.contextmanager
+def boundary(action: str) -> Iterator[None]:
+    """Around each way into the compiler: whatever goes wrong comes out as a `RefCompilerError`."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise out_of_memory(action, error) from None
+    except (RefCompilerError, Warning):  # the caller's filter may turn a warning into an error
+        raise
+    except Exception as error:
+        raise UnsupportedError(f"{first_line(error)} (while {action})") from error
 
 
 def out_of_memory(action: str, error: BaseException) -> OutOfMemoryError:

@@ -17,7 +17,15 @@ from refcompiler.ir import graphs
 from refcompiler.ir.functional import FunctionalGraph
 from refcompiler.ir.precision_report import PrecisionReport
 from refcompiler.ir.program import Program, warn_of_training, weight_shapes
-from refcompiler.lowering import batch_norm, epilogue, folding, functionalization, regions, sizes
+from refcompiler.lowering import (
+    aliasing,
+    batch_norm,
+    epilogue,
+    folding,
+    functionalization,
+    regions,
+    sizes,
+)
 from refcompiler.lowering.decomposer import Decomposer
 from refcompiler.lowering.subgraphs import SubgraphTracer
 from refcompiler.options.settings import Settings
@@ -97,6 +105,14 @@ def record_origins(c: Compilation) -> None:
 
 def expand_autocast_regions(c: Compilation) -> None:
     c.graph = regions.apply_autocast(c.graph, c.tracer, c.program.device)
+
+
+def expose_aliasing(c: Compilation) -> None:
+    aliasing.merge_overlapping_weights(c.graph, c.tracer)
+    if c.program.call is not None:  # Dynamo checks strides itself
+        signature = aliasing.pin_strides(c.program.signature, c.graph, c.tracer)
+        c.program = dataclasses.replace(c.program, signature=signature)
+    aliasing.drop_contiguous_markers(c.graph)
 
 
 def functionalize(c: Compilation) -> None:
@@ -181,12 +197,14 @@ def make_module(c: Compilation) -> None:
         weight_shapes=c.weight_shapes,
     )
     c.module = CompiledModule(convention, c.partitioned, c.summary, c.precisions, c.settings)
+    c.module.trained_weight = program.trained_weight
 
 
 PASSES: tuple[Pass, ...] = (
     check_program,
     record_origins,
     expand_autocast_regions,
+    expose_aliasing,
     functionalize,
     plan_precisions,  # an error budget forks after this, to try other plans
     insert_casts,

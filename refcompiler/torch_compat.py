@@ -11,6 +11,7 @@ import os
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import _decomp, _dynamo, _meta_registrations, _prims
@@ -74,6 +75,11 @@ _C: Any = torch._C
 
 is_alias: Callable[[torch.Tensor, torch.Tensor], bool] = _C._is_alias_of
 version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
+storage_address: Callable[[torch.Tensor], int] = _C._data_address  # asks for no write access
+is_copy_on_write: Callable[[torch.Tensor], bool] = _C._is_cow_tensor
+# Its result is dropped at once. The storage then has one owner, so a write copies nothing.
+mark_copy_on_write = torch._lazy_clone
+data_attribute = _C._autograd._get_data_attr  # how a Dynamo graph reads `x.data`
 schema: Callable[[Any], Any] = operator.attrgetter("_schema")  # of an `OpOverload`
 
 
@@ -115,6 +121,41 @@ enter_autocast, exit_autocast = torch.amp._enter_autocast, torch.amp._exit_autoc
 def rename_child(module: torch.nn.Module, old: str, new: str) -> None:
     """Rename a submodule, and keep its place in `children()`."""
     module._modules = {new if key == old else key: part for key, part in module._modules.items()}
+
+
+def weight_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
+    """The dicts that hold a module's own parameters and buffers."""
+    return module._parameters, module._buffers
+
+
+@contextlib.contextmanager
+def export_ignores_assignments() -> Iterator[None]:
+    """Switch off export's handling of `self.buffer = x`, which misses those of submodules."""
+    from torch.export import _trace  # slow to import
+
+    with mock.patch.object(_trace, "register_buffer_assignment_hook", return_value=None):
+        yield
+
+
+def is_transform(target: Any) -> bool:
+    """Whether a graph's call is part of `vmap`, `grad` or the like, and so is no op of its own."""
+    home = getattr(target, "__module__", None) or ""
+    name = getattr(target, "__name__", "")
+    return (
+        home.startswith(("torch._functorch.", "torch._C._functorch"))
+        or name.endswith("_dual_level")
+        or target is torch.autograd.grad
+    )
+
+
+def leaves_with_paths(nest: Any) -> list[tuple[Any, Any]]:
+    """Like `tree_leaves_with_path`, but a container whose parts have no names is a leaf."""
+
+    def is_leaf(x: Any) -> bool:
+        kind = pytree.SUPPORTED_NODES.get(pytree._get_node_type(x))
+        return kind is None or kind.flatten_with_keys_fn is None
+
+    return pytree.tree_leaves_with_path(nest, is_leaf)
 
 
 def codegen_of(graph: Graph) -> Any:

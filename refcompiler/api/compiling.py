@@ -8,7 +8,7 @@ from torch.export import ExportedProgram
 
 from refcompiler import pipeline
 from refcompiler.calibration import batches
-from refcompiler.errors import OptionError
+from refcompiler.errors import OptionError, boundary
 from refcompiler.export import exported, tracing
 from refcompiler.options.settings import Settings, calibration_loader
 from refcompiler.torch_compile import backend
@@ -17,6 +17,7 @@ from refcompiler.tuning import search
 _EXPORT_IRS = ("default", "dynamo")
 
 
+@boundary("compiling")
 def compile(
     module: Any,
     ir: str = "default",
@@ -54,6 +55,7 @@ def compile(
     return backend.compile_lazily(module, settings, loader)
 
 
+@boundary("exporting")
 def trace(
     module: nn.Module,
     inputs: Any = None,

@@ -9,7 +9,7 @@ from torch import nn
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule
 
-from refcompiler.errors import InputError, OptionError, out_of_memory, warn
+from refcompiler.errors import InputError, OptionError, warn
 from refcompiler.export import ranges, tracing, unlifting
 from refcompiler.ir import graphs, symbols
 from refcompiler.ir.program import Program, fake_mode_of, flatten, move
@@ -21,13 +21,6 @@ from refcompiler.torch_compat import FakeTensor, pytree
 
 def capture(model: Any, examples: tracing.Examples | None, device: torch.device | None) -> Program:
     """Export the model unless it is already exported, and return it as a `Program` on `device`."""
-    try:
-        return _capture(model, examples, device)
-    except torch.OutOfMemoryError as error:
-        raise out_of_memory("moving the model and its inputs to it", error) from None
-
-
-def _capture(model: Any, examples: tracing.Examples | None, device: torch.device | None) -> Program:
     given = pytree.tree_leaves(examples)
     if isinstance(model, ExportedProgram):
         traced = [graphs.value(node) for node in graphs.placeholders(model.graph)]
@@ -51,7 +44,9 @@ def _capture(model: Any, examples: tracing.Examples | None, device: torch.device
     # Export runs under the caller's autocast state without recording it.
     with torch.autocast(device.type, enabled=False):
         exported = tracing.export(model, examples, device)
-    return _from_unlifted(unlifting.from_program(exported), examples, device)
+    program = _from_unlifted(unlifting.from_program(exported), examples, device)
+    trained = [name for name, x in model.named_parameters() if x.requires_grad and model.training]
+    return dataclasses.replace(program, trained_weight=next(iter(trained), None))
 
 
 def _from_unlifted(

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from refcompiler import torch_compat
-from refcompiler.errors import ExportError, OptionError, first_line
-from refcompiler.export import ranges
+from refcompiler.errors import ExportError, OptionError, RefCompilerError, first_line
+from refcompiler.export import ranges, state
 from refcompiler.ir import graphs
 from refcompiler.ir.signature import InputSpec
 from refcompiler.options import limits
@@ -57,6 +58,7 @@ def choose_device(weights: Iterable[Any], inputs: Iterable[Any]) -> torch.device
 def export(module: nn.Module, examples: Examples, device: torch.device | None) -> ExportedProgram:
     leaves, spec = pytree.tree_flatten(examples)
     device = device or choose_device(weights_of(module), leaves)
+    _check_values(module, leaves)
     if any(weight.device != device or weight.is_inference() for weight in weights_of(module)):
         with torch.inference_mode(False):
             module = copy.deepcopy(module).to(device)
@@ -72,11 +74,16 @@ def export(module: nn.Module, examples: Examples, device: torch.device | None) -
             [_example(leaf, device, largest, shapes) for leaf in leaves], spec
         )
         try:
-            with torch.inference_mode(False), torch.no_grad(), torch_compat.unguarded_pooling():
+            with (
+                torch.inference_mode(False),
+                torch.no_grad(),
+                torch_compat.unguarded_pooling(),
+                state.recorded(module),
+            ):
                 program = torch.export.export(
                     module, args, kwargs, dynamic_shapes=shapes if ranged else None, strict=False
                 )
-        except torch.OutOfMemoryError:
+        except (torch.OutOfMemoryError, RefCompilerError, Warning):
             raise
         except Exception as error:
             failure = failure or error
@@ -84,10 +91,25 @@ def export(module: nn.Module, examples: Examples, device: torch.device | None) -
             _restore_lower_bounds(program, leaves)
             return program
     assert failure is not None
+    advice = ""
+    if isinstance(failure, GuardOnDataDependentSymNode):
+        advice = " For control flow that depends on data, use ir='torch_compile'."
     raise ExportError(
-        f"torch.export could not capture {type(module).__name__}. For control flow that depends "
-        f"on data, use ir='torch_compile'.\n{_cause(failure)}"
+        f"{_cause(failure)}\ntorch.export could not capture {type(module).__name__}.{advice}"
     ) from failure
+
+
+def _check_values(module: nn.Module, inputs: list[Any]) -> None:
+    for name, weight in itertools.chain(module.named_parameters(), module.named_buffers()):
+        if nn.parameter.is_lazy(weight):
+            raise ExportError(f"{name} is lazy, and has no values yet; call the model once first")
+        if weight.is_meta:
+            raise ExportError(f"{name} is on the meta device, so it has no values; load it first")
+    for example in graphs.tensors_in(inputs):
+        if example.is_meta or example.is_nested or example.layout != torch.strided:
+            raise OptionError(
+                "an example input is a meta, nested or sparse tensor; give a dense one, or an Input"
+            )
 
 
 def _naming_keywords(module: nn.Module, examples: Examples) -> nn.Module:

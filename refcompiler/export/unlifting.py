@@ -8,7 +8,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, GraphModule
 
 from refcompiler.ir import graphs
-from refcompiler.torch_compat import codegen_of, pytree
+from refcompiler.torch_compat import codegen_of, is_transform, pytree
 
 _WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 
@@ -23,6 +23,8 @@ class Unlifted(NamedTuple):
 
 def from_program(program: ExportedProgram) -> Unlifted:
     """Inline the weights. Avoids `ep.module()` where possible: it is quadratic in module count."""
+    if any(is_transform(node.target) for node in program.graph.nodes):
+        program = program.run_decompositions({})  # traces through them, down to plain ops
     specs, call = program.graph_signature, program.module_call_graph[0].signature
     is_plain = all(spec.kind in (*_WEIGHTS, InputKind.USER_INPUT) for spec in specs.input_specs)
     is_plain &= all(spec.kind is OutputKind.USER_OUTPUT for spec in specs.output_specs)

@@ -14,9 +14,10 @@ from torch import nn
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
+from refcompiler.errors import ExportError
 from refcompiler.ir import ops, symbols
 from refcompiler.options.parsers import class_name
-from refcompiler.torch_compat import OpOverload, pytree, schema
+from refcompiler.torch_compat import FakeTensor, OpOverload, pytree, schema
 
 ATTRIBUTE = "attribute"  # the tensor or module that a get_attr or call_module node stands for
 GLUE = "glue"  # set on size arithmetic and output copies, which belong to no segment
@@ -155,8 +156,22 @@ def add_placeholder(graph: Graph, like: Node) -> Node:
 
 def add_constant(graph: Graph, tensor: torch.Tensor, example: torch.Tensor) -> Node:
     node = graph.create_node("get_attr", "constant")
-    node.meta.update({ATTRIBUTE: tensor, "val": example})
+    node.meta.update({ATTRIBUTE: _with_values(tensor), "val": example})
     return node
+
+
+def _with_values(attribute: Any) -> Any:
+    """Every constant enters a graph through here, so none can be a stand-in that has no values."""
+    if isinstance(attribute, GraphModule):
+        from_module(attribute)  # a branch or a loop's body has constants of its own
+    elif isinstance(attribute, FakeTensor):
+        raise ExportError(
+            f"a tensor of shape {list(attribute.shape)} is computed where tracing cannot see it, "
+            "or is a fake weight, so its values are unknown"
+        )
+    elif isinstance(attribute, torch.Tensor) and attribute.is_meta:
+        raise ExportError("a weight is on the meta device, so it has no values; load it first")
+    return attribute
 
 
 def inline(graph: Graph, source: Graph, inputs: Sequence[Any], origin: Node | None = None) -> Any:
@@ -192,7 +207,7 @@ def from_module(module: GraphModule) -> Graph:
     graph = duplicate(module.graph)
     for node in graph.nodes:
         if node.op in ("get_attr", "call_module"):
-            node.meta[ATTRIBUTE] = operator.attrgetter(node.target)(module)
+            node.meta[ATTRIBUTE] = _with_values(operator.attrgetter(node.target)(module))
     return graph
 
 

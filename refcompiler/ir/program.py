@@ -37,6 +37,7 @@ class Program:
     # Under `torch.compile`, a graph may be one of several, and its outputs may feed other code.
     is_whole_model: bool = True
     returns_to_caller: bool = True
+    trained_weight: str | None = None  # names one that the caller may expect a gradient for
 
 
 def warn_of_training(graph: Graph) -> None:

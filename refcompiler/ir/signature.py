@@ -25,6 +25,7 @@ class InputSpec:
     device: torch.device | None = None
     sizes: tuple[sympy.Basic, ...] = ()  # a tensor's shape, or a variable integer's one value
     fixed: Any = None
+    strides: tuple[sympy.Basic, ...] = ()  # empty, unless the result depends on them
 
     @classmethod
     def like(cls, name: str, example: Any) -> "InputSpec":
@@ -99,6 +100,14 @@ class Signature:
         for guard in self.guards:
             if not holds(guard, values):
                 raise InputError(f"the traced model needs {guard}{_legend(guard, values, places)}")
+        for spec, given in zip(self.specs, inputs, strict=True):
+            for dim, wanted in enumerate(spec.strides):
+                if given.shape[dim] > 1 and symbols.evaluate(wanted, values) != given.stride(dim):
+                    raise spec.error(
+                        f"has strides {given.stride()}, but was compiled for {spec.strides}. They "
+                        "decide whether a `reshape` or `contiguous` copies, and so what a write "
+                        "changes. Pass the example's layout, or use ir='torch_compile'"
+                    )
 
 
 def holds(guard: sympy.Basic, values: Mapping[sympy.Symbol, int]) -> bool:

@@ -9,6 +9,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from refcompiler import support
+from refcompiler.errors import UnsupportedError
 from refcompiler.ir import graphs, ops, symbols
 from refcompiler.ir.functional import FunctionalGraph
 from refcompiler.ir.ops import aten
@@ -30,6 +31,7 @@ _STATISTICS = {
 _COMMON = ops.family(
     "add_ sub_ mul_ div_ relu_ silu_ hardswish_ hardsigmoid_ hardtanh_ leaky_relu_"
 )
+_REPOINTING = ops.family("set_ set_data")
 
 
 def written(node: Node) -> list[Node]:
@@ -70,7 +72,16 @@ def functionalize(source: Graph, tracer: SubgraphTracer, settings: Settings) -> 
 
 def _replace_in_place_view(node: Node) -> None:
     """Replace an op such as `unsqueeze_` with its view op. Later nodes already read its result."""
+    if node.target in _REPOINTING:
+        raise UnsupportedError(f"{graphs.describe(node)} gives a tensor another's memory")
     if isinstance(node.target, OpOverload) and torch.Tag.inplace_view in node.target.tags:
+        reshaped = node.all_input_nodes[0]
+        while written(reshaped):
+            reshaped = written(reshaped)[0]
+        if reshaped.op != "call_function" and node.target is not aten.detach_.default:
+            raise UnsupportedError(
+                f"{graphs.describe(node)} changes the shape of an input or a buffer in place"
+            )
         view = _out_of_place(node.target)
         if view is not None and ops.is_view(view):
             node.target = view
@@ -110,6 +121,10 @@ def _direct_replacement(node: Node) -> OpOverload | None:
     if node.target in _COMMON and len(dtypes) == 1:
         return _out_of_place(node.target)
     return None
+
+
+def _identity(x: Any, *_: Any, **__: Any) -> Any:
+    return x
 
 
 class _Functionalizer:
@@ -199,7 +214,9 @@ class _Functionalizer:
         def replay(*values: Any) -> Any:
             known = dict(zip(inputs, values, strict=True))
             for step in steps:
-                known[step] = subgraphs.call(step)(*(known[n] for n in step.all_input_nodes))
+                # A dropout that is switched off returns its operand, but copies when it is traced.
+                run = subgraphs.call(step, _identity if step.target in ops.DROPOUTS else None)
+                known[step] = run(*(known[n] for n in step.all_input_nodes))
             return [known[root] for root in roots], known[node] if node.users else None
 
         key = (bool(node.users), *(subgraphs.signature(step, inputs + steps) for step in steps))

@@ -10,10 +10,11 @@ from torch.fx import Graph, GraphModule
 
 from refcompiler import torch_compat
 from refcompiler.errors import InputError, OptionError, out_of_memory, warn
+from refcompiler.ir import memory
 from refcompiler.ir.precision_report import PrecisionReport
 from refcompiler.options.settings import Settings
 from refcompiler.partitioning import SupportSummary
-from refcompiler.runtime import cuda_graphs, runners
+from refcompiler.runtime import cuda_graphs, runners, streams
 from refcompiler.runtime.convention import CallingConvention
 from refcompiler.runtime.segment import Segment
 
@@ -42,7 +43,16 @@ class CompiledModule(nn.Module):
         self.convention, self.summary, self.precisions = convention, summary, precisions
         self.settings, self.device = settings, settings.device
         self._returns_one = convention.out_spec is not None and convention.out_spec.is_leaf()
+        self.trained_weight: str | None = None
         self._has_warned = False
+        self._checks_strides = any(spec.strides for spec in convention.signature.specs)
+        # A call that writes must not run between another's reads and writes. Under `torch.compile`
+        # the buffers belong to the model, whose other graphs and shapes have modules of their own.
+        self._write_lock = None
+        if convention.state or convention.mutated:
+            self._write_lock = (
+                streams.WriteLock if convention.call else streams.shared_write_lock
+            )(self.device)
         self._checked: set[Hashable] = set()
         self._body = body.forward  # a bound method, since a module would become a child
         self.runner = runners.choose(body, convention, settings)
@@ -51,7 +61,7 @@ class CompiledModule(nn.Module):
         # With no PyTorch ops a call has no side effects and cannot fail on its data. It may then
         # start before the weight guard has run, and be thrown away if the weights changed.
         is_replayed = isinstance(self.runner, runners.CudaGraphRunner)
-        self.can_start_early = is_replayed and not summary.fallbacks
+        self.can_start_early = is_replayed and not summary.fallbacks and self._write_lock is None
 
     @property
     def body(self) -> GraphModule:
@@ -90,7 +100,7 @@ class CompiledModule(nn.Module):
             known = key in self._checked
         except TypeError:  # an unhashable argument, which the signature will name
             known = False
-        if not known:
+        if not known or self._checks_strides:
             self.convention.signature.check(inputs)
             if len(self._checked) >= _MAX_CHECKED_SHAPES:
                 self._checked.clear()
@@ -99,7 +109,10 @@ class CompiledModule(nn.Module):
 
     def run(self, inputs: Sequence[Any], key: Hashable) -> Sequence[Any]:
         """Run on flat inputs, given their key from `check`."""
-        return self.runner.write_back(inputs, self.compute(inputs, key))
+        if self._write_lock is None:
+            return self.runner.write_back(inputs, self.compute(inputs, key))
+        with self._write_lock:
+            return self.runner.write_back(inputs, self.compute(inputs, key))
 
     def compute(self, inputs: Sequence[Any], key: Hashable) -> Sequence[Any]:
         """Run the segments, and write to no input or buffer. `runner.write_back` ends the call."""
@@ -122,13 +135,19 @@ class CompiledModule(nn.Module):
         vars(self).update({name: x for name, x in vars(other).items() if name not in own})
 
     def _warn_of_gradients(self, inputs: Sequence[Any]) -> None:
+        if self._has_warned:
+            return
+        culprit = self.trained_weight and f"weight {self.trained_weight!r}"
         for spec, x in zip(self.convention.signature.specs, inputs, strict=False):
-            if getattr(x, "requires_grad", False) and not self._has_warned:
-                self._has_warned = True
-                warn(
-                    f"input {spec.name!r} requires a gradient, but a compiled module computes "
-                    "none: its outputs are detached. Call it under torch.no_grad()"
-                )
+            if getattr(x, "requires_grad", False):
+                culprit = f"input {spec.name!r}"
+                break
+        if culprit:
+            self._has_warned = True
+            warn(
+                f"{culprit} requires a gradient, but a compiled module computes "
+                "none: its outputs are detached. Call it under torch.no_grad()"
+            )
 
     def set_state(self, values: Sequence[torch.Tensor]) -> None:
         """Overwrite the buffers that the model mutates."""
@@ -139,7 +158,7 @@ class CompiledModule(nn.Module):
         """The positions of a mutated input and a tensor sharing its memory, if there are any."""
         tensors = [*inputs, *weights]
         for written, other in itertools.product(self.convention.mutated, range(len(tensors))):
-            if written != other and _overlap(tensors[written], tensors[other]):
+            if written != other and memory.overlap(tensors[written], tensors[other]):
                 return written, other
         return None
 
@@ -156,14 +175,3 @@ class CompiledModule(nn.Module):
 
     def extra_repr(self) -> str:
         return f"executor={self.executor}, device={self.device}"
-
-
-def _overlap(first: torch.Tensor, second: Any) -> bool:
-    if not isinstance(second, torch.Tensor) or not torch_compat.is_alias(first, second):
-        return False
-    return first.data_ptr() <= _last_address(second) and second.data_ptr() <= _last_address(first)
-
-
-def _last_address(x: torch.Tensor) -> int:
-    offset = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
-    return x.data_ptr() + offset * x.element_size()

@@ -39,6 +39,29 @@ class StreamLock:
         self._finished.synchronize()
 
 
+class WriteLock:
+    """A context manager that orders whole calls: between threads, and on a GPU between streams."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._lock = threading.RLock()
+        self._streams = StreamLock(device) if device.type == "cuda" else None
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        if self._streams and not torch_compat.is_capturing():
+            self._streams.begin()
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            if self._streams and not torch_compat.is_capturing():
+                self._streams.end()
+        finally:
+            self._lock.release()
+
+
+shared_write_lock = functools.cache(WriteLock)  # one for each device
+
+
 def handle_of_current(index: int) -> int:
     """The current stream's raw handle. Never 0, since TensorRT may synchronise on stream 0."""
     return torch_compat.current_raw_stream(index) or _LEGACY_STREAM

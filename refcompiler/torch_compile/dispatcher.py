@@ -1,7 +1,7 @@
 """Finds or builds the compiled module for one call of a Dynamo graph.
 
 Dynamo passes weights as arguments and shares a graph between all instances of a class, so engines
-are keyed by each weight's identity, and checked against its version and address. A "frozen"
+are keyed by each weight's identity, and checked for changes on each call. A "frozen"
 argument is built into the engines as a constant; a "live" one is passed on each call.
 """
 
@@ -16,7 +16,14 @@ from typing import Any
 import torch
 
 from refcompiler.calibration.batches import Data
-from refcompiler.errors import ExportError, InputError, OptionError, warn
+from refcompiler.errors import (
+    InputError,
+    OptionError,
+    OutOfMemoryError,
+    RefCompilerError,
+    boundary,
+    warn,
+)
 from refcompiler.export.tracing import choose_device
 from refcompiler.ir.program import Program
 from refcompiler.lowering.functionalization import shared_constants
@@ -55,7 +62,7 @@ class Dispatcher:
         self._graph, self._settings, self._loader = graph, settings, loader
         self._lock = threading.RLock()
         self._invalidations: collections.Counter[int] = collections.Counter()
-        self._untraceable = False
+        self._has_failed = False  # then it is not compiled again
         # For `_start_early`: the last module, its inputs' positions, and one weight's position and
         # id.
         self._last: tuple[weakref.ref[CompiledModule], list[int], int, int] | None = None
@@ -66,6 +73,19 @@ class Dispatcher:
         if (hook := calibration_replay.capture_hook.get()) is not None:
             hook(self, args)
             return None
+        try:
+            return self._run(args)
+        except (OptionError, OutOfMemoryError):
+            raise
+        except RefCompilerError as error:  # nothing has been written yet
+            settings = self._settings
+            if settings.pass_through_build_failures or settings.require_full_compilation:
+                raise
+            warn(f"a graph runs in PyTorch instead: {error}")
+            self._has_failed = True
+            return None
+
+    def _run(self, args: Sequence[Any]) -> tuple[CompiledModule, Sequence[Any]] | None:
         guess, results = self._start_early(args)
         if (selected := self._select(args)) is None:
             return None
@@ -94,7 +114,7 @@ class Dispatcher:
     def _select(self, args: Sequence[Any]) -> Selection | None:
         """Find or compile the module for a call. Returns it with its inputs and their shape key."""
         with self._lock:
-            if self._untraceable:
+            if self._has_failed and not any(x.modules for x in self._entries.values()):
                 return None
             entry = self._entry(args)
             entry.calls += 1
@@ -106,19 +126,24 @@ class Dispatcher:
                         inputs, [args[i] for i in self._weights]
                     )
                     return None if overlaps else (module, inputs, key)
-            program = self._capture(args)
-            if program is None:
+            if self._has_failed:
                 return None
-            # A weight that the model mutates or returns cannot be frozen, since that copies it.
-            shared = [node.meta.get(POSITION) for node in shared_constants(program)]
-            if any(position in self._weights for position in shared):
-                self._unfreeze(shared)
-            else:
-                program.signature.check(inputs)
-                data = self._calibration_data(program, args)
-                entry.modules.appendleft(search.compile_program(program, self._settings, data))
-                entry.calls -= 1
+            self._compile(args, entry)
             return self._select(args)
+
+    @boundary("compiling")
+    def _compile(self, args: Sequence[Any], entry: _Entry) -> None:
+        """Add a module to the entry, unless some weights have to be unfrozen first."""
+        program = self._capture(args)
+        # A weight that the model mutates or returns cannot be frozen, since that copies it.
+        shared = [node.meta.get(POSITION) for node in shared_constants(program)]
+        if any(position in self._weights for position in shared):
+            return self._unfreeze(shared)
+        program.signature.check([args[index] for index in self._live])
+        data = self._calibration_data(program, args)
+        entry.modules.appendleft(search.compile_program(program, self._settings, data))
+        entry.calls -= 1
+        return None
 
     def snapshot(self, args: Sequence[Any]) -> list[Any]:
         """A call's arguments, with copies of the tensors that are not frozen."""
@@ -153,7 +178,7 @@ class Dispatcher:
 
         return data
 
-    def _capture(self, args: Sequence[Any]) -> Program | None:
+    def _capture(self, args: Sequence[Any]) -> Program:
         device, settings = choose_device([], args), self._settings
         if settings.device not in (None, device) and any(
             torch.is_tensor(x) and x.dim() for x in args
@@ -162,16 +187,7 @@ class Dispatcher:
                 f"device is {settings.device}, but the call's tensors are on {device}; "
                 "torch.compile runs a model where it is"
             )
-        try:
-            return self._graph.capture(
-                args, [*self._weights, *self._floats], settings.device or device
-            )
-        except ExportError as error:
-            if settings.pass_through_build_failures or settings.require_full_compilation:
-                raise
-            warn(f"a graph runs in PyTorch instead: {error}")
-            self._untraceable = True
-            return None
+        return self._graph.capture(args, [*self._weights, *self._floats], settings.device or device)
 
     def _freeze(self, weights: list[int], floats: list[int]) -> None:
         self._weights, self._floats = weights, floats
@@ -198,9 +214,6 @@ class Dispatcher:
                 return entry
             self._invalidations.update(self._weights[i] for i in changed if entry.calls <= 2)
             entry.modules.clear()
-        elif unversioned := [index for index in self._weights if args[index].is_inference()]:
-            self._unfreeze(unversioned, "were made under inference_mode, and so cannot be watched,")
-            return self._entry(args)
         else:
             self._invalidations.update(self._replaced_buffers(args))
         if unstable := [
@@ -219,7 +232,7 @@ class Dispatcher:
                 gone.modules.clear()
 
         owners = [weakref.ref(weight, forget) for weight in weights]
-        guard = WeightGuard(weights, self._graph.has_batch_norm)
+        guard = WeightGuard(weights)
         self._newest = _Entry(guard, owners, collections.deque(maxlen=_MAX_SHAPE_RANGES))
         entries[identity] = self._newest
         return self._newest

@@ -18,6 +18,7 @@ from refcompiler.ir.program import Program, flatten
 from refcompiler.ir.signature import InputSpec, Signature
 from refcompiler.ir.symbols import Range
 from refcompiler.torch_compat import (
+    FakeTensor,
     FakeTensorMode,
     LocalSource,
     ValueRanges,
@@ -53,11 +54,16 @@ class DynamoGraph:
         # The grad mode that the graph leaves behind, if it sets one.
         switches = module.graph.find_nodes(op="call_function", target=torch_compat.set_grad_enabled)
         self.grad_mode = bool(switches[-1].args[0]) if switches else None
-        self.has_batch_norm = any("running_mean" in node.name for node in self.inputs)
+        self.wants_gradients = _wants_gradients(module)
         self.floats = [index for index, node in enumerate(self.inputs) if _is_float(node)]
 
     def capture(self, args: Sequence[Any], frozen: Sequence[int], device: torch.device) -> Program:
         """Trace to ATen. The arguments at the `frozen` positions become constants."""
+        if self.wants_gradients:
+            raise ExportError("it turns gradients on for its own use, and engines compute none")
+        for node, arg in zip(self.inputs, args, strict=True):
+            if isinstance(arg, torch.Tensor) and not _is_plain(arg):
+                raise ExportError(f"{node.name} is a meta or sparse tensor, or a tensor subclass")
         live = [index for index in range(len(args)) if index not in frozen]
         fake_mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
         fakes, origins = self._fakes(fake_mode, args, live)
@@ -71,6 +77,7 @@ class DynamoGraph:
 
         autocast = torch.get_autocast_dtype(device.type)
         ambient = autocast if torch.is_autocast_enabled(device.type) else None
+        nodes = self.module.graph.nodes
         try:
             with (
                 fake_mode,
@@ -78,7 +85,9 @@ class DynamoGraph:
                 traceback.preserve_node_meta(),
                 torch_compat.unguarded_pooling(),
             ):
-                traced = make_fx(run, pre_dispatch=True)(*fakes)
+                # Ops stay as the model has them, unless `vmap` or the like must rewrite them.
+                as_written = not any(torch_compat.is_transform(n.target) for n in nodes)
+                traced = make_fx(run, pre_dispatch=as_written)(*fakes)
         except Exception as error:
             raise ExportError(f"the graph could not be traced: {first_line(error)}") from error
 
@@ -120,6 +129,9 @@ class DynamoGraph:
             samples=lambda: real,
             is_whole_model=is_last and not site.is_resumed,
             returns_to_caller=is_last,
+            trained_weight=next(
+                (self.inputs[i].name for i in self.weights if args[i].requires_grad), None
+            ),
         )
 
     def _fakes(
@@ -193,7 +205,25 @@ def _add_enclosing_modules(graph: Graph, site: call_site.CallSite) -> None:
 
 def _is_weight(node: Node) -> bool:
     example = node.meta.get("example_value")
-    return isinstance(example, torch.nn.Parameter) or torch_compat.is_static_input(node)
+    is_held = isinstance(example, torch.nn.Parameter) or torch_compat.is_static_input(node)
+    return is_held and _is_plain(example)
+
+
+def _is_plain(x: Any) -> bool:
+    kinds = (torch.Tensor, torch.nn.Parameter, FakeTensor)
+    return type(x) in kinds and x.layout == torch.strided and x.device.type != "meta"
+
+
+def _wants_gradients(module: GraphModule) -> bool:
+    """Whether the graph itself asks for a result that has a gradient, for later code to use."""
+    results = [
+        node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes
+    ]
+    asks = not torch.is_grad_enabled() or any(
+        node.target == "requires_grad_" or node.kwargs.get("requires_grad")
+        for node in module.graph.nodes
+    )
+    return asks and any(x.requires_grad for x in graphs.tensors_in(results))
 
 
 def _is_float(node: Node) -> bool:
@@ -215,6 +245,11 @@ class _Interpreter(Interpreter):
     def run_node(self, n: Node) -> Any:
         if n.target == "item" and n.args[0] in self.floats:
             return self.floats[n.all_input_nodes[0]]
+        if n.target is torch_compat.data_attribute:  # tracing would lose track of the result
+            return self.env[n.all_input_nodes[0]].detach()
+        if n.target is torch.ops.higher_order.tag_activation_checkpoint:  # it only saves memory
+            body, *operands = self.fetch_args_kwargs_from_env(n)[0]
+            return _Interpreter(body, {}, self.regions).run(*operands)
         # While tracing, these two functions are recorded without taking effect.
         if n.target is torch_compat.enter_autocast:
             region = self.regions.enter_context(contextlib.ExitStack())

@@ -1,76 +1,79 @@
-"""Tells, cheaply, whether weights have been written to.
+"""Tells whether weights have changed, whoever wrote to them.
 
-A tensor's version counter sees nearly every in-place op. Two common writers bypass it: fused
-optimizers, and batch norm in training mode. Writes through `.data` cannot be seen at all.
+A weight's checksum decides. On a GPU that is too slow to take on each call, so the weight's storage
+is marked copy-on-write. PyTorch clears that mark whenever it hands out a writable pointer: to an
+in-place op, through `.data`, to a fused optimizer or to a Triton kernel. Only a weight that has lost
+its mark is summed again. Version counters would miss all of these writers but the first.
 """
 
-import functools
-import gc
+import contextlib
+import threading
+import weakref
+import zlib
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from refcompiler.torch_compat import version_of
+from refcompiler import torch_compat
+
+# NumPy and mapped files write to host memory without asking PyTorch, so it is summed on each call.
+MARKED_DEVICES = {"cuda"}
+
+_guards: weakref.WeakSet["WeightGuard"] = weakref.WeakSet()
+_marking = threading.RLock()
 
 
 class WeightGuard:
     """Remembers the state of some tensors, without keeping them alive."""
 
-    def __init__(self, weights: Sequence[torch.Tensor], may_hold_statistics: bool) -> None:
-        _count_fused_steps()
-        self._stamps = _stamps(weights)
-        self._counters = _batch_counters(weights) if may_hold_statistics else []
-        self._batches = [version_of(counter) for counter, _ in self._counters]
+    def __init__(self, weights: Sequence[torch.Tensor]) -> None:
+        self._addresses, self._offsets = _places(weights)
+        self._checksums = list(map(_checksum, weights))
+        self._remarked: set[int] = set()  # addresses that were marked since we last looked
+        with _marking:
+            _guards.add(self)
+            self._mark(weights)
 
     def changed(self, weights: Sequence[torch.Tensor]) -> set[int]:
-        """The positions of those that have been written to, or moved."""
-        stamps, batches = _stamps(weights), [version_of(counter) for counter, _ in self._counters]
-        if stamps == self._stamps and batches == self._batches:
+        """The positions of those whose values have changed."""
+        # In this order, so that another thread cannot mark a weight unnoticed.
+        marks, places = [*map(torch_compat.is_copy_on_write, weights)], _places(weights)
+        if all(marks) and places == (self._addresses, self._offsets) and not self._remarked:
             return set()
-        found = {
-            i % len(weights)
-            for i, (old, new) in enumerate(zip(self._stamps, stamps, strict=True))
-            if old != new
-        }
-        for (_, statistics), old, new in zip(self._counters, self._batches, batches, strict=True):
-            found.update(statistics if old != new else ())
+        with _marking:
+            known = zip(self._addresses, self._offsets, strict=True)
+            suspects = [
+                index
+                for index, (now, before) in enumerate(zip(zip(*places), known, strict=True))  # noqa: B905
+                if not marks[index] or now != before or now[0] in self._remarked
+            ]
+            found = {i for i in suspects if _checksum(weights[i]) != self._checksums[i]}
+            if not found:
+                self._addresses, self._offsets = places
+                self._mark([weights[index] for index in suspects])
         return found
 
-
-def _stamps(weights: Sequence[torch.Tensor]) -> list[int]:
-    """Every version, then every address. It runs on each call, so it uses `map` for speed."""
-    return [*map(version_of, weights), *map(torch.Tensor.data_ptr, weights)]
-
-
-def _batch_counters(weights: Sequence[torch.Tensor]) -> list[tuple[torch.Tensor, list[int]]]:
-    """Each batch norm's `num_batches_tracked`, and the positions of its running statistics.
-
-    Training bumps the counter's version but not the statistics'. Dynamo passes tensors without
-    their modules, so each module's `_buffers` dict is found by scanning `gc.get_objects()`.
-    """
-    positions = {id(weight): index for index, weight in enumerate(weights)}
-    found = []
-    for holder in gc.get_objects():
-        if type(holder) is dict and "running_mean" in holder:
-            counter = holder.get("num_batches_tracked")
-            statistics = [id(holder.get(name)) for name in ("running_mean", "running_var")]
-            watched = [positions[key] for key in statistics if key in positions]
-            if watched and isinstance(counter, torch.Tensor) and not counter.is_inference():
-                found.append((counter, watched))
-    return found
+    def _mark(self, weights: Sequence[torch.Tensor]) -> None:
+        marked = set()
+        for weight in weights:
+            if weight.device.type in MARKED_DEVICES and not torch_compat.is_copy_on_write(weight):
+                with contextlib.suppress(RuntimeError):  # memory that another library owns
+                    torch_compat.mark_copy_on_write(weight)
+                    marked.add(torch_compat.storage_address(weight))
+        # Other graphs may read the same weights, and have yet to see that the mark was gone.
+        for guard in _guards if marked else ():
+            guard._remarked |= marked.intersection(guard._addresses)
+        self._remarked = set()
 
 
-@functools.cache
-def _count_fused_steps() -> None:
-    """Install, once, a hook that bumps the versions of parameters after a fused optimizer step."""
+def _places(weights: Sequence[torch.Tensor]) -> tuple[list[int], list[int]]:
+    """Where each tensor starts. `data_ptr` would clear the mark. `map` is for speed."""
+    offsets: list[int] = [*map(torch.Tensor.storage_offset, weights)]  # type: ignore[list-item]
+    return [*map(torch_compat.storage_address, weights)], offsets
 
-    def after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        for group in optimizer.param_groups:
-            if group.get("fused"):
-                torch.autograd.graph.increment_version(
-                    [p for p in group["params"] if p.grad is not None]
-                )
 
-    register_optimizer_step_post_hook(after_step)
+def _checksum(weight: torch.Tensor) -> int:
+    # A copy, since NumPy would stop the weight's own storage from being resized.
+    flat = torch.empty(weight.numel(), dtype=weight.dtype, device="cpu")
+    flat.view(weight.shape).copy_(weight.detach())
+    return zlib.crc32(flat.view(torch.uint8).numpy().data)
