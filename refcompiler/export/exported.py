@@ -96,7 +96,7 @@ def _signature(
         allowed = constraints[symbol]
         wanted = asked.get(symbol)
         if wanted is None:
-            bounded = allowed.upper < 2**31
+            bounded = allowed.upper <= symbols.MAX_SIZE
             wanted = Range(1, hint, int(allowed.upper) if bounded else ranges.headroom(hint))
             if not bounded:
                 place = next(

@@ -30,7 +30,8 @@ def hints_of(examples: Iterable[Any]) -> dict[sympy.Symbol, int]:
 
 def headroom(size: int) -> int:
     """An upper bound for a size that has none: a power of two, at least twice the example."""
-    return max(16, 1 << (2 * size - 1).bit_length())
+    bound = max(16, 1 << (2 * size - 1).bit_length())
+    return min(bound, symbols.MAX_SIZE) if size <= symbols.MAX_SIZE else bound
 
 
 def requested(specs: Sequence[InputSpec], given: Sequence[Any]) -> dict[sympy.Symbol, Range]:

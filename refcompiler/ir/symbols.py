@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from refcompiler.torch_compat import pytree, sympy_functions
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+MAX_SIZE = 2**31 - 1  # of one dimension, in TensorRT
 
 
 class Range(NamedTuple):

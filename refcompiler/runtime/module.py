@@ -1,5 +1,7 @@
 """The `nn.Module` that compilation returns."""
 
+import copy
+import dataclasses
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -9,7 +11,7 @@ from torch import nn
 from torch.fx import Graph, GraphModule
 
 from refcompiler import torch_compat
-from refcompiler.errors import InputError, OptionError, out_of_memory, warn
+from refcompiler.errors import InputError, OptionError, StorageError, out_of_memory, warn
 from refcompiler.ir import memory
 from refcompiler.ir.precision_report import PrecisionReport
 from refcompiler.options.settings import Settings
@@ -19,6 +21,7 @@ from refcompiler.runtime.convention import CallingConvention
 from refcompiler.runtime.segment import Segment
 
 _MAX_CHECKED_SHAPES = 1024
+_MODULE_ATTRIBUTES = vars(nn.Module()).keys() - {"_modules"}  # its hooks, mostly
 
 
 class CompiledModule(nn.Module):
@@ -48,11 +51,10 @@ class CompiledModule(nn.Module):
         self._checks_strides = any(spec.strides for spec in convention.signature.specs)
         # A call that writes must not run between another's reads and writes. Under `torch.compile`
         # the buffers belong to the model, whose other graphs and shapes have modules of their own.
-        self._write_lock = None
+        self._write_lock: streams.WriteLock | None = None
         if convention.state or convention.mutated:
-            self._write_lock = (
-                streams.WriteLock if convention.call else streams.shared_write_lock
-            )(self.device)
+            lock_for = streams.WriteLock if convention.call else streams.shared_write_lock
+            self._write_lock = lock_for(self.device)
         self._checked: set[Hashable] = set()
         self._body = body.forward  # a bound method, since a module would become a child
         self.runner = runners.choose(body, convention, settings)
@@ -131,8 +133,25 @@ class CompiledModule(nn.Module):
 
     def become(self, other: "CompiledModule") -> None:
         """Take over another's segments and state, and keep this one's hooks."""
-        own = vars(nn.Module()).keys() - {"_modules"}
-        vars(self).update({name: x for name, x in vars(other).items() if name not in own})
+        vars(self).update({k: x for k, x in vars(other).items() if k not in _MODULE_ATTRIBUTES})
+
+    def __copy__(self) -> "CompiledModule":
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledModule":
+        """The copy has its own state and hooks. It shares the engines, which never change."""
+        state = copy.deepcopy(self.convention.state, memo)
+        convention = dataclasses.replace(self.convention, state=state)
+        twin = CompiledModule(convention, self.body, self.summary, self.precisions, self.settings)
+        memo[id(self)] = twin
+        for name in vars(self).keys() - (vars(twin).keys() - _MODULE_ATTRIBUTES):
+            vars(twin)[name] = copy.deepcopy(vars(self)[name], memo)
+        return twin
+
+    def __getstate__(self) -> Any:
+        raise StorageError("a compiled module cannot be pickled; use refcompiler.save and load")
 
     def _warn_of_gradients(self, inputs: Sequence[Any]) -> None:
         if self._has_warned:

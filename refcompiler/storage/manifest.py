@@ -84,6 +84,7 @@ def _encode_input(spec: InputSpec, writer: GraphWriter) -> dict[str, Any]:
         "device": spec.device and writer.device(spec.device),
         "sizes": list(map(expressions.encode, spec.sizes)),
         "fixed": values.encode(spec.fixed),
+        "strides": list(map(expressions.encode, spec.strides)),
     }
 
 
@@ -129,6 +130,7 @@ def _decode_input(spec: dict[str, Any], reader: GraphReader) -> InputSpec:
         spec["device"] and reader.device(spec["device"]),
         tuple(map(expressions.decode, spec["sizes"])),
         values.decode(spec["fixed"]),
+        tuple(map(expressions.decode, spec.get("strides", ()))),  # the first release had none
     )
 
 

@@ -2,8 +2,8 @@
 
 A weight's checksum decides. On a GPU that is too slow to take on each call, so the weight's storage
 is marked copy-on-write. PyTorch clears that mark whenever it hands out a writable pointer: to an
-in-place op, through `.data`, to a fused optimizer or to a Triton kernel. Only a weight that has lost
-its mark is summed again. Version counters would miss all of these writers but the first.
+in-place op, through `.data`, to a fused optimizer or to a Triton kernel. Only a weight without its
+mark is summed again. Version counters would miss all of these writers but the first.
 """
 
 import contextlib
