@@ -51,7 +51,7 @@ class RefCompilerWarning(UserWarning):
     """Category of every warning that refcompiler issues."""
 
 
-_LIBRARIES = (f"{PACKAGE}{os.sep}", os.path.dirname(torch.__file__) + os.sep)
+_LIBRARIES = (f"{PACKAGE}{os.sep}", os.path.dirname(torch.__file__) + os.sep, contextlib.__file__)
 
 
 def warn(message: str) -> None:
@@ -78,7 +78,7 @@ def boundary(action: str) -> Iterator[None]:
     except (RefCompilerError, Warning):  # the caller's filter may turn a warning into an error
         raise
     except Exception as error:
-        raise UnsupportedError(f"{first_line(error)} (while {action})") from error
+        raise RefCompilerError(f"{first_line(error)} (while {action})") from error
 
 
 def out_of_memory(action: str, error: BaseException) -> OutOfMemoryError:

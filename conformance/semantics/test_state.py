@@ -1,6 +1,7 @@
 """Models whose result depends on what shares memory with what, or on how weights are reached."""
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from refcompiler.testing.cases import Cases, Net, Random
@@ -40,6 +41,33 @@ def swaps(module, x):
     return module.first - 2 * module.second
 
 
+def accumulates(module, x):
+    module.first = module.first * 0.5 + x
+    return module.first * 2
+
+
+def assigns_data(module, x):
+    old = module.first.data
+    module.first.data = old + x
+    return old * 2 + module.first
+
+
+class PlainAttribute(nn.Module):
+    """Its state is a tensor that is no buffer."""
+
+    def __init__(self):
+        super().__init__()
+        self.total = torch.randn(4, 4)
+
+    def _apply(self, convert, *args, **kwargs):
+        self.total = convert(self.total)
+        return self
+
+    def forward(self, x):
+        self.total = self.total + x
+        return self.total * 2
+
+
 class BufferViewsAnother(nn.Module):
     def __init__(self):
         super().__init__()
@@ -71,6 +99,9 @@ cases.add("writes-data", Net(lambda: WritesData(4, 4)), X, breaks_graph=True, ma
 cases.add("returns-old-buffer", Net(lambda: Buffers(returns_old_value)), X, may_fall_back=True)
 cases.add("swaps-buffers", Net(lambda: Buffers(swaps)), X, may_fall_back=True)
 cases.add("buffer-views-another", Net(BufferViewsAnother), X, may_fall_back=True)
+cases.add("reassigns-in-a-submodule", Net(lambda: nn.Sequential(Buffers(accumulates))), X)
+cases.add("reassigns-an-attribute", Net(PlainAttribute), X, may_fall_back=True)
+cases.add("assigns-data", Net(lambda: Buffers(assigns_data)), X, may_fall_back=True)
 cases.add("tied-weights", Net(Tied), X)
 
 
@@ -79,4 +110,5 @@ def after_contiguous(x):
 
 
 cases.add("write-after-contiguous", after_contiguous, X, more=[(Random(4, 4, then=torch.t),)])
+cases.add("write-after-dropout", lambda x: (y := x * 2) + F.dropout(y, 0.5, False).relu_(), X)
 cases.add("reshapes-an-input", lambda x: x.t_() * 2, Random(3, 4), may_fall_back=True)

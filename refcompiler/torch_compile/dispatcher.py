@@ -128,22 +128,22 @@ class Dispatcher:
                     return None if overlaps else (module, inputs, key)
             if self._has_failed:
                 return None
-            self._compile(args, entry)
+            with boundary("compiling"):
+                self._compile(args, entry)
             return self._select(args)
 
-    @boundary("compiling")
     def _compile(self, args: Sequence[Any], entry: _Entry) -> None:
         """Add a module to the entry, unless some weights have to be unfrozen first."""
         program = self._capture(args)
         # A weight that the model mutates or returns cannot be frozen, since that copies it.
         shared = [node.meta.get(POSITION) for node in shared_constants(program)]
         if any(position in self._weights for position in shared):
-            return self._unfreeze(shared)
+            self._unfreeze(shared)
+            return
         program.signature.check([args[index] for index in self._live])
         data = self._calibration_data(program, args)
         entry.modules.appendleft(search.compile_program(program, self._settings, data))
         entry.calls -= 1
-        return None
 
     def snapshot(self, args: Sequence[Any]) -> list[Any]:
         """A call's arguments, with copies of the tensors that are not frozen."""

@@ -62,8 +62,12 @@ class WeightGuard:
                     marked.add(torch_compat.storage_address(weight))
         # Other graphs may read the same weights, and have yet to see that the mark was gone.
         for guard in _guards if marked else ():
-            guard._remarked |= marked.intersection(guard._addresses)
+            guard.suspect(marked)
         self._remarked = set()
+
+    def suspect(self, addresses: set[int]) -> None:
+        """Sum the weights at these addresses again, although they are marked."""
+        self._remarked |= addresses.intersection(self._addresses)
 
 
 def _places(weights: Sequence[torch.Tensor]) -> tuple[list[int], list[int]]:

@@ -44,13 +44,22 @@ def test_training_mode_is_told_from_the_ops(make, effect, frontend):
 
 @pytest.mark.parametrize("ir", ["default", "torch_compile"])
 def test_an_input_that_needs_a_gradient_warns_once(ir):
-    compiled = refcompiler.compile(conv_net(), ir, [X], min_block_size=1)
+    compiled = refcompiler.compile(conv_net().requires_grad_(False), ir, [X], min_block_size=1)
     compiled(X.clone().requires_grad_())  # under no_grad, none is expected
     with torch.enable_grad():
         compiled(X)
         with pytest.warns(RefCompilerWarning, match="requires a gradient.*outputs are detached"):
             assert not compiled(X.clone().requires_grad_()).requires_grad
         compiled(X.clone().requires_grad_())
+
+
+@pytest.mark.parametrize("ir", ["default", "torch_compile"])
+def test_weights_that_need_gradients_warn_once(ir):
+    compiled = refcompiler.compile(nn.Linear(8, 2), ir, [X], min_block_size=1)
+    with torch.enable_grad():
+        with pytest.warns(RefCompilerWarning, match="weight .* requires a gradient"):
+            compiled(X)
+        compiled(X)
 
 
 def test_too_many_nodes(monkeypatch):

@@ -85,7 +85,7 @@ def test_experimental_decompositions_and_debug(capsys):
 
 
 def test_a_model_that_fixes_a_dynamic_dimension_says_so():
-    with pytest.raises(RefCompilerError, match=r"(?s)could not capture Linear.*constant"):
+    with pytest.raises(RefCompilerError, match=r"(?s)constant.*could not capture Linear"):
         refcompiler.trace(nn.Linear(4, 2), [ranged(2, 4, 8)])
 
 

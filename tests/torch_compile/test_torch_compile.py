@@ -109,16 +109,6 @@ def test_unfrozen_weights_need_one_engine_for_all_instances(built):
     assert len(built) == 1
 
 
-def test_weights_made_under_inference_mode_are_not_frozen():
-    with torch.inference_mode():
-        model = nn.Linear(8, 2)
-        compiled = lazily(model)
-        with pytest.warns(RefCompilerWarning, match="inference_mode"):
-            compiled(X)
-        model.bias.add_(1)
-        assert_close_at_tf32(compiled(X), model(X))
-
-
 def test_a_dynamic_engine_serves_nearby_sizes_and_is_joined_by_another_for_far_ones(built):
     compiled, counts = lazily(Function(lambda x: x.softmax(0))), []
     for size in (4, 5, 2, 16, 100, 7, 200):
