@@ -83,6 +83,11 @@ data_attribute = _C._autograd._get_data_attr  # how a Dynamo graph reads `x.data
 schema: Callable[[Any], Any] = operator.attrgetter("_schema")  # of an `OpOverload`
 
 
+def is_transformed(x: Any) -> bool:
+    """Whether this is one of the wrappers that stand for a tensor inside `vmap` or `grad`."""
+    return isinstance(x, torch.Tensor) and _C._functorch.is_functorch_wrapped_tensor(x)
+
+
 def is_composite(op: OpOverload) -> bool:
     """Whether PyTorch itself defines the op in terms of other ops."""
     return bool(op._can_decompose())

@@ -7,6 +7,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, GraphModule
 
+from refcompiler.errors import ExportError
 from refcompiler.ir import graphs
 from refcompiler.torch_compat import codegen_of, is_transform, pytree
 
@@ -23,7 +24,11 @@ class Unlifted(NamedTuple):
 
 def from_program(program: ExportedProgram) -> Unlifted:
     """Inline the weights. Avoids `ep.module()` where possible: it is quadratic in module count."""
-    if any(is_transform(node.target) for node in program.graph.nodes):
+    parts = [x for x in program.graph_module.modules() if isinstance(x, GraphModule)]
+    transforms = [n.name for x in parts for n in x.graph.nodes if is_transform(n.target)]
+    if any("grad_increment_nesting" in name for name in transforms):
+        raise ExportError("torch.export loses track of torch.func.grad; use ir='torch_compile'")
+    if transforms:
         program = program.run_decompositions({})  # traces through them, down to plain ops
     specs, call = program.graph_signature, program.module_call_graph[0].signature
     is_plain = all(spec.kind in (*_WEIGHTS, InputKind.USER_INPUT) for spec in specs.input_specs)

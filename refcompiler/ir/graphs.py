@@ -14,6 +14,7 @@ from torch import nn
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
+from refcompiler import torch_compat
 from refcompiler.errors import ExportError
 from refcompiler.ir import ops, symbols
 from refcompiler.options.parsers import class_name
@@ -164,7 +165,7 @@ def _with_values(attribute: Any) -> Any:
     """Every constant enters a graph through here, so none can be a stand-in that has no values."""
     if isinstance(attribute, GraphModule):
         from_module(attribute)  # a branch or a loop's body has constants of its own
-    elif isinstance(attribute, FakeTensor):
+    elif isinstance(attribute, FakeTensor) or torch_compat.is_transformed(attribute):
         raise ExportError(
             f"a tensor of shape {list(attribute.shape)} is computed where tracing cannot see it, "
             "or is a fake weight, so its values are unknown"

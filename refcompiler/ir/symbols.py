@@ -43,6 +43,15 @@ def largest(size: int | torch.SymInt) -> float:
     return int(bound) if bound.is_Integer else math.inf
 
 
+def can_overflow(size: Any) -> bool:
+    """Whether a size, or a symbol in it, can pass `MAX_SIZE`. One with no bound is given one."""
+    if not isinstance(size, SYMBOLIC):
+        return bool(size > MAX_SIZE)
+    parts = [*size.node.expr.free_symbols, *[size.node.expr] * isinstance(size, torch.SymInt)]
+    bounds = [size.node.shape_env.bound_sympy(part).upper for part in parts]
+    return any(bound.is_Integer and bound > MAX_SIZE for bound in bounds)
+
+
 def is_empty(tensor: torch.Tensor) -> bool:
     """Whether a tensor has no elements, whatever the input."""
     return any(same_size(size, 0) for size in tensor.shape)

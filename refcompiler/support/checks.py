@@ -1,6 +1,5 @@
 """Decides, before anything is built, whether a node can run in TensorRT, and if not, why."""
 
-import math
 import operator
 from typing import Any
 
@@ -134,9 +133,8 @@ def _check_tensor(tensor: torch.Tensor, may_narrow: bool) -> str | None:
 
 def _check_sizes(values: Any, converter: registry.Converter) -> str | None:
     dims = [size for x in graphs.tensors_in(values) for size in x.shape]
-    numbers = [x for x in pytree.tree_leaves(values) if isinstance(x, torch.SymInt)]
-    # A size with no bound here gets one that fits.
-    if any(symbols.MAX_SIZE < symbols.largest(size) < math.inf for size in dims + numbers):
+    numbers = [x for x in pytree.tree_leaves(values) if isinstance(x, symbols.SYMBOLIC)]
+    if any(map(symbols.can_overflow, dims + numbers)):
         return "a size or an integer argument can pass 2^31, and TensorRT's sizes have 32 bits"
     sizes = [size for size in symbols.expressions_in(values) if size.free_symbols]
     if not sizes:
