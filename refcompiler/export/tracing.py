@@ -91,7 +91,7 @@ def export(module: nn.Module, examples: Examples, device: torch.device | None) -
             _restore_lower_bounds(program, leaves)
             return program
     assert failure is not None
-    advice = ""
+    advice = " If the model runs on these inputs, try ir='torch_compile'."
     if isinstance(failure, GuardOnDataDependentSymNode):
         advice = " For control flow that depends on data, use ir='torch_compile'."
     raise ExportError(

@@ -9,7 +9,7 @@ from torch.fx import Graph, GraphModule
 
 from refcompiler.errors import ExportError
 from refcompiler.ir import graphs
-from refcompiler.torch_compat import codegen_of, is_transform, pytree
+from refcompiler.torch_compat import codegen_of, is_transform, is_transformed, pytree
 
 _WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 
@@ -25,10 +25,9 @@ class Unlifted(NamedTuple):
 def from_program(program: ExportedProgram) -> Unlifted:
     """Inline the weights. Avoids `ep.module()` where possible: it is quadratic in module count."""
     parts = [x for x in program.graph_module.modules() if isinstance(x, GraphModule)]
-    transforms = [n.name for x in parts for n in x.graph.nodes if is_transform(n.target)]
-    if any("grad_increment_nesting" in name for name in transforms):
+    if any(map(is_transformed, program.constants.values())):
         raise ExportError("torch.export loses track of torch.func.grad; use ir='torch_compile'")
-    if transforms:
+    if any(is_transform(node.target) for part in parts for node in part.graph.nodes):
         program = program.run_decompositions({})  # traces through them, down to plain ops
     specs, call = program.graph_signature, program.module_call_graph[0].signature
     is_plain = all(spec.kind in (*_WEIGHTS, InputKind.USER_INPUT) for spec in specs.input_specs)

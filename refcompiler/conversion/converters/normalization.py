@@ -13,7 +13,8 @@ from refcompiler.support.registry import FLOATS, converter
 
 @converter(aten._softmax.default, dtypes=FLOATS)
 def softmax(net: Network, x: Value, dim: int, half_to_float: bool) -> Value:
-    return net.softmax(x.to(net.dtype), dim)
+    x = x.to(net.dtype)
+    return net.softmax(x.fusion_barrier() if net.needs("scaled-softmax", x) else x, dim)
 
 
 def _fixed_width(x: torch.Tensor, normalized_shape: list[Any], *_: Any) -> str | None:

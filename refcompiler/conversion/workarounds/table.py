@@ -63,6 +63,11 @@ def _is_cast_taken_for_exact(producer: Producer) -> bool:
     )
 
 
+def _is_float32_product(producer: Producer) -> bool:
+    is_product = producer.kind == "ELEMENTWISE" and producer.layer.op.name in ("PROD", "DIV")
+    return is_product and producer.layer.get_output(0).dtype.name == "FLOAT"
+
+
 WORKAROUNDS = {
     "implicit-broadcast": Workaround(
         "Ahead of a reduction, an implicitly broadcast `x[..., :1]` is read as `x`. "
@@ -135,6 +140,11 @@ WORKAROUNDS = {
         "between float16 and bfloat16.",
         "Put a fusion barrier between them.",
         _is_cast_taken_for_exact,
+    ),
+    "scaled-softmax": Workaround(
+        "A softmax of a float32 product does not sum to 1 once the product nears 1e6.",
+        "Put a fusion barrier after the product.",
+        _is_float32_product,
     ),
     "long-stride": Workaround(
         "A convolution with a stride above 8 reads the wrong pixels.",
