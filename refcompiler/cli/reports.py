@@ -68,10 +68,7 @@ def _merge(options: argparse.Namespace) -> int:
     surprises = [case["id"] for case in merged["cases"] if case.get("as_expected") is False]
     lines = [*summary.by_area(merged["cases"]), *(f"Not as expected: {x}" for x in surprises)]
     if not merged["complete"]:
-        shard = merging.missing_shard(parts)
-        lines.append(
-            f"Incomplete: {f'shard {shard} is missing' if shard else 'a run was cut short'}"
-        )
+        lines.append(f"Incomplete: {merging.why_incomplete(parts)}")
     print(*lines, f"Wrote {options.output}", sep="\n")
     return int(bool(surprises) or not merged["complete"])
 

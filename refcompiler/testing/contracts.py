@@ -14,7 +14,10 @@ from refcompiler.testing.outcomes import FellBack, Wrong
 
 
 class Contract(unittest.TestCase):
-    """Each test method is the case `<area>/<name>`, isolated and reported like any other."""
+    """Each test method is the case `<area>/<name>`, isolated and reported like any other.
+
+    Inherited tests count too. A class with no `area` is only a base for others.
+    """
 
     failureException = Wrong
     area: str

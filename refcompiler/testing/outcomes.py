@@ -5,6 +5,8 @@ import enum
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+_MESSAGE_LIMIT = 8_000  # characters. An exception can quote a whole graph, or a whole tensor.
+
 
 class Outcome(str, enum.Enum):
     """Ordered from best to worst. Only `passed` counts towards the score."""
@@ -41,6 +43,18 @@ class Result:
     frontend: str = dataclasses.field(default="", compare=False)
     # Measurements, for bench/ only.
     figures: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "message", shortened(self.message))
+
+
+def shortened(message: str) -> str:
+    """Cut the middle out of a long message: the cause is at its start or at its end."""
+    if len(message) <= _MESSAGE_LIMIT:
+        return message
+    kept = _MESSAGE_LIMIT // 2 - 50  # leaves room for the note
+    note = f"\n[{len(message) - 2 * kept:,} characters left out]\n"
+    return message[:kept] + note + message[-kept:]
 
 
 class Wrong(AssertionError):

@@ -1,4 +1,4 @@
-"""The process that runs cases. Jobs and answers are lines of JSON."""
+"""The process that runs cases. Each job has a ticket, which its answer repeats."""
 
 import contextlib
 import dataclasses
@@ -23,11 +23,26 @@ from refcompiler.testing.adapters.backend_options import parse_options
 from refcompiler.testing.benchmark.timer import Timer
 from refcompiler.testing.outcomes import Outcome, Result
 from refcompiler.testing.runner import execution
+from refcompiler.testing.runner.isolation import READY
 from refcompiler.testing.shrinking import scripts
 
 
 def serve(answers: TextIO, backend: str, device_name: str, *options: str) -> None:
     faulthandler.enable()
+    own_pid = os.getpid()
+
+    def leave_if_forked(result: Result) -> None:
+        """End a child that the backend forked and let run on into this code. It must not answer."""
+        if os.getpid() != own_pid:
+            text = f"a process forked by the backend did not exit by itself\n{result.message}\n"
+            os.write(2, text.encode(errors="backslashreplace"))
+            os._exit(int(result.outcome.is_fault))
+
+    def answer(ticket: str, result: Result) -> None:
+        leave_if_forked(result)
+        # The newline ends anything that a backend wrote to this descriptor by mistake.
+        print(f"\n{ticket} {json.dumps(dataclasses.asdict(result))}", file=answers, flush=True)
+
     # When memory runs out, Linux should end this process rather than pytest.
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
@@ -38,15 +53,16 @@ def serve(answers: TextIO, backend: str, device_name: str, *options: str) -> Non
         torch.cuda.set_device(device)
     torch.backends.cudnn.allow_tf32 = False  # eager is the reference, so it gets full precision
     modules, timer = 0, Timer(adapter, device)
-    print("{}", file=answers, flush=True)
+    answer(READY, Result(Outcome.PASSED))
     while True:
-        job = json.loads(jobs.get())
+        ticket, job = json.loads(jobs.get())
         try:
             result = timer.run(job) if "step" in job else run_job(job, adapter, device)
         except unittest.SkipTest as skip:
             result = Result(Outcome.SKIPPED, str(skip))
         except Exception:
             result = Result(Outcome.ERROR, f"the case itself failed\n\n{traceback.format_exc()}")
+        leave_if_forked(result)  # before it touches CUDA, which does not survive a fork
         if cuda_error := _cuda_error(device):
             result = Result(
                 Outcome.CRASHED, f"the GPU is unusable: {cuda_error}\n\n{result.message}"
@@ -58,7 +74,7 @@ def serve(answers: TextIO, backend: str, device_name: str, *options: str) -> Non
             modules = len(sys.modules)
             gc.collect()
             gc.freeze()
-        print(json.dumps(dataclasses.asdict(result)), file=answers, flush=True)
+        answer(ticket, result)
 
 
 def _read_jobs(jobs: "queue.Queue[str]") -> None:
@@ -66,7 +82,7 @@ def _read_jobs(jobs: "queue.Queue[str]") -> None:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # a backend that reads input gets none
         for line in lines:
             jobs.put(line)
-    os._exit(0)  # stdin closed, so the parent is gone: exit even if a case is stuck
+    os._exit(0)  # stdin closed, so the caller is gone. On Windows no supervisor sees to this.
 
 
 def run_job(job: dict[str, Any], adapter: adapters.Adapter, device: torch.device) -> Result:

@@ -11,9 +11,10 @@ import pytest
 from refcompiler.testing.results import merging
 
 from ..models import needs_gpu
+from .test_isolation import survivors
 
 BACKEND = """
-import ctypes, pathlib, time, torch
+import ctypes, os, pathlib, re, torch
 
 def backend(gm, example_inputs):
     size = len(example_inputs[0])
@@ -21,8 +22,9 @@ def backend(gm, example_inputs):
     if size == 2:
         ctypes.string_at(0)
     if size == 3:
+        pathlib.Path("pid").write_text(str(os.getpid()))
         pathlib.Path("hanging").touch()
-        time.sleep(600)
+        re.match("(a+)+$", "a" * 60 + "b")  # never ends, and never releases the GIL
     if size == 4:
         torch.empty(1 << 60, dtype=torch.uint8)
     if size == 5:
@@ -109,6 +111,7 @@ def test_expectations_under_xdist(suite, tmp_path):
         "full",
     )
     output = run.communicate()[0]
+    assert report_in(tmp_path)[0]["complete"]
     assert report_in(tmp_path)[1] == {"wrong": "wrong", "mended": "passed", "slow": "passed"}
     assert "passed, but error was expected (was broken)" in output
     assert "1 failed, 1 passed, 1 xfailed" in output
@@ -116,7 +119,7 @@ def test_expectations_under_xdist(suite, tmp_path):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 @pytest.mark.parametrize("how", ["SIGINT", "SIGKILL"])
-def test_an_interrupted_run_leaves_a_valid_report(suite, tmp_path, how):
+def test_an_interrupted_run_leaves_a_valid_report_and_no_worker(suite, tmp_path, how):
     # A shell starts a background job with SIGINT ignored, and its children would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     run = suite({"first": 6, "hang": 3, "never": 6})
@@ -126,7 +129,53 @@ def test_an_interrupted_run_leaves_a_valid_report(suite, tmp_path, how):
     run.send_signal(getattr(signal, how))
     run.communicate()
     report, outcomes = report_in(tmp_path)
+    assert survivors([int((tmp_path / "pid").read_text())]) == []
     assert (report["complete"], outcomes) == (False, {"first": "passed"})
+
+
+HOOK = """
+pytest_plugins = ["refcompiler.testing.plugin"]
+
+def pytest_runtest_setup(item):
+    import os, pytest
+    if item.name == "t/fails":
+        raise OSError("no disk")
+    if item.name == "t/dies":
+        os._exit(1)
+    pytest.skip("not today")
+"""
+
+
+def test_a_case_that_never_reaches_the_worker_is_reported(suite, tmp_path):
+    (tmp_path / "conftest.py").write_text(HOOK)
+    suite({"fails": 6, "skips": 6}).communicate()
+    report, outcomes = report_in(tmp_path)
+    assert (report["complete"], outcomes) == (True, {"fails": "error", "skips": "skipped"})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lost", ["dies", "file"])
+def test_a_run_that_lost_a_case_is_incomplete(suite, tmp_path, lost):
+    (tmp_path / "conftest.py").write_text(HOOK)
+    (tmp_path / "test_more.py").write_text("import missing" * (lost == "file"))
+    suite({lost: 6, "skips": 6}, "-n", "1").communicate()
+    report, outcomes = report_in(tmp_path)
+    assert (report["complete"], outcomes["skips"]) == (False, "skipped")
+
+
+@pytest.mark.slow
+def test_shards_complete_each_other_only_if_they_select_the_same_cases(suite, tmp_path):
+    (tmp_path / "conftest.py").write_text(HOOK)
+
+    def shard(*options):
+        suite(dict.fromkeys("abcdefgh", 6), "--shard", *options).communicate()
+        assert report_in(tmp_path)[0]["complete"]
+        return report_in(tmp_path)[0]
+
+    first = shard("1/2", "-k", "not t/a", "-n", "1")
+    same = ["2/2", "test_suite.py", "--deselect", "test_suite.py::t/a"]
+    for options, complete in (same, True), (["2/2"], False), ([*same, "--all-frontends"], False):
+        assert merging.merge([first, shard(*options)])["complete"] is complete
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 
 from refcompiler import cli
 from refcompiler.testing import scoreboard
-from refcompiler.testing.results import merging, summary
+from refcompiler.testing.results import merging, report, summary
 
 # As the first release wrote it.
 OLDEST = {
@@ -53,6 +53,48 @@ def test_shards_from_two_machines(tmp_path, capsys):
     status, merged = merge(tmp_path, first, first)
     assert (status, merged["complete"]) == (1, False)
     assert "shard 2/2 is missing" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("header", "problem"),
+    [
+        ({"tier": "full"}, "shard 2/2 is missing for the quick tier; the one given is full"),
+        ({"selection": "b"}, "shard 2/2 is missing for the cases that shard 1/2 selected"),
+    ],
+)
+def test_shards_of_different_runs_do_not_complete_each_other(tmp_path, capsys, header, problem):
+    def shard(index, **header):
+        header = {"selection": "a", "shard": f"{index}/2", **header}
+        return write(tmp_path, f"{len(list(tmp_path.iterdir()))}.json", **header)
+
+    status, merged = merge(tmp_path, shard(1), shard(2, **header))
+    assert (status, merged["complete"]) == (1, False) and problem in capsys.readouterr().out
+    status, merged = merge(tmp_path, shard(1), shard(2, **header), shard(2), shard(1, **header))
+    assert (status, merged["complete"], "selection" in merged) == (0, True, False)
+
+
+def test_an_older_shard_completes_a_newer_one(tmp_path):
+    old = write(tmp_path, "1.json", shard="1/2")
+    assert merge(tmp_path, old, write(tmp_path, "2.json", shard="2/2", selection="a"))[0] == 0
+
+
+@pytest.mark.parametrize(("also", "tier"), [("b/two", "quick"), ("a/one", "full")])
+def test_a_merged_report_claims_only_a_tier_that_every_part_reached(tmp_path, also, tier):
+    full = write(tmp_path, "full.json", {"b/one": "passed", also: "passed"}, tier="full")
+    assert merge(tmp_path, write(tmp_path, "quick.json"), full)[1]["tier"] == tier
+
+
+def test_an_older_reports_long_message_is_shortened(tmp_path):
+    case = {"id": "a/one", "outcome": "error", "message": "x" * 100_000}
+    (tmp_path / "old.json").write_text(json.dumps({**OLDEST, "cases": [case]}))
+    assert len(merge(tmp_path, str(tmp_path / "old.json"))[1]["cases"][0]["message"]) <= 8_000
+
+
+def test_an_id_that_is_used_twice_keeps_its_worse_outcome():
+    run = report.Report(None)
+    for outcome in ("skipped", "wrong", "passed"):
+        run.add({"id": "a/one", "outcome": outcome})
+    assert run.totals() == {"wrong": 1}
 
 
 def test_a_surprise_in_a_shard_fails_the_merge(tmp_path, capsys):

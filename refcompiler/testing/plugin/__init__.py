@@ -2,16 +2,18 @@
 
 import os
 import shlex
+import threading
 import time
-import zlib
 from pathlib import Path
 from typing import Any
 
 import pytest
 
+from refcompiler.errors import first_line
 from refcompiler.testing.cases import TIERS
-from refcompiler.testing.outcomes import Outcome
-from refcompiler.testing.plugin.session import PROPERTY, Expected, Recorder
+from refcompiler.testing.outcomes import Outcome, Result
+from refcompiler.testing.plugin.selection import is_in_shard, selection_of
+from refcompiler.testing.plugin.session import PROPERTY, SELECTION, Expected, Recorder
 from refcompiler.testing.results import expectations
 from refcompiler.testing.results.merging import parse_shard
 from refcompiler.testing.runner import catalog
@@ -20,7 +22,9 @@ from refcompiler.testing.runner.target import target_of
 
 pytest_plugins = ["refcompiler.testing.benchmark.plugin"]
 
+_CONTROLLER = "refcompiler_controller_pid"
 _EXPECTED = pytest.StashKey[Expected]()
+_OTHER_SHARDS = pytest.StashKey[list[pytest.Item]]()
 _WORKER = pytest.StashKey[Worker]()
 
 
@@ -89,6 +93,21 @@ def pytest_configure(config: pytest.Config) -> None:
     config.add_cleanup(worker.close)
     if shared is None:
         config.pluginmanager.register(Recorder(config, expected), "refcompiler-recorder")
+    elif shared.get(_CONTROLLER) == os.getppid():  # not so on a remote machine
+        threading.Thread(target=_close_once_orphaned, args=(worker,), daemon=True).start()
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node: Any) -> None:
+    node.workerinput[_CONTROLLER] = os.getpid()
+
+
+def _close_once_orphaned(worker: Worker) -> None:
+    """xdist's processes linger after their controller is killed, and would keep a case running."""
+    controller = os.getppid()
+    while os.getppid() == controller:
+        time.sleep(0.25)
+    worker.close()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -109,22 +128,36 @@ def pytest_pycollect_makeitem(collector: pytest.Collector, name: str) -> Any:
     ]
 
 
+@pytest.hookimpl(trylast=True)  # after -k and the like, so that the shards divide what those leave
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     if (shard := config.getoption("shard")) is None:
         return
-    index, count = parse_shard(shard)
-    # Shard by a hash of the name, so that machines agree even if they collect different cases.
-    is_ours = [zlib.crc32(item.name.encode()) % count == index - 1 for item in items]
-    config.hook.pytest_deselected(
-        items=[x for x, ours in zip(items, is_ours, strict=True) if not ours]
-    )
-    items[:] = [item for item, ours in zip(items, is_ours, strict=True) if ours]
+    config.stash[_OTHER_SHARDS] = others = [x for x in items if not is_in_shard(x.name, shard)]
+    config.hook.pytest_deselected(items=others)
+    items[:] = [item for item in items if is_in_shard(item.name, shard)]
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
+    config = session.config
+    ours, others = (
+        [item.name for item in items if isinstance(item, CaseItem)]
+        for items in (session.items, config.stash.get(_OTHER_SHARDS, []))
+    )
+    config.stash[SELECTION] = selection_of(ours, others, config.getoption("all_frontends"))
+    if hasattr(config, "workeroutput"):  # xdist's controller collects nothing, and is sent this
+        config.workeroutput[PROPERTY] = config.stash[SELECTION]
     # Read the expectations now, so that a bad file stops the run before any case starts.
     for file in {item.path for item in session.items if isinstance(item, CaseItem)}:
-        session.config.stash[_EXPECTED].of(catalog.suite_of(file))
+        config.stash[_EXPECTED].of(catalog.suite_of(file))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> None:
+    """Record a case that a skip mark or an exception ended before it had a result."""
+    if isinstance(item, CaseItem) and call.excinfo and PROPERTY not in dict(item.user_properties):
+        is_skip = call.excinfo.errisinstance((pytest.skip.Exception, pytest.xfail.Exception))
+        outcome = Outcome.SKIPPED if is_skip else Outcome.ERROR
+        item.record(Result(outcome, first_line(call.excinfo.value)), call.duration)
 
 
 class CaseItem(pytest.Item):
@@ -145,18 +178,8 @@ class CaseItem(pytest.Item):
             result, output = config.stash[_WORKER].run(job, config.getoption("case_timeout"))
         except WorkerError as error:
             pytest.exit(str(error), pytest.ExitCode.INTERNAL_ERROR)
-        expected = config.stash[_EXPECTED].of(self.suite)
-        surprise = expectations.surprise(result.outcome, expected, self.name)
-        entry = {
-            "id": self.name,
-            "outcome": result.outcome.value,
-            "as_expected": surprise is None,
-            "seconds": round(time.monotonic() - started, 3),
-            "message": (message := _printable(result.message)),
-        }
-        if result.bound is not None:
-            entry.update(error=float(f"{result.error:.3g}"), bound=float(f"{result.bound:.3g}"))
-        self.user_properties.append((PROPERTY, (entry, result.unobserved, str(self.suite))))
+        surprise = self.record(result, time.monotonic() - started)
+        message = _printable(result.message)
         self.add_report_section("call", "output", _printable(output))
         if surprise and not config.getoption("update_expectations"):
             pytest.fail(f"{surprise}: {message}\n\n{self._commands(result.outcome)}", pytrace=False)
@@ -164,6 +187,22 @@ class CaseItem(pytest.Item):
             pytest.skip(message)
         if result.outcome is not Outcome.PASSED:
             pytest.xfail(f"{result.outcome.value}: {message.partition(chr(10))[0]}")
+
+    def record(self, result: Result, seconds: float) -> str | None:
+        """Hand the result to the report. Returns why it fails the run, if it does."""
+        expected = self.config.stash[_EXPECTED].of(self.suite)
+        surprise = expectations.surprise(result.outcome, expected, self.name)
+        entry = {
+            "id": self.name,
+            "outcome": result.outcome.value,
+            "as_expected": surprise is None,
+            "seconds": round(seconds, 3),
+            "message": _printable(result.message),
+        }
+        if result.bound is not None:
+            entry.update(error=float(f"{result.error:.3g}"), bound=float(f"{result.bound:.3g}"))
+        self.user_properties.append((PROPERTY, (entry, result.unobserved, str(self.suite))))
+        return surprise
 
     def _commands(self, outcome: Outcome) -> str:
         """The commands that rerun this case and, where possible, shrink it."""

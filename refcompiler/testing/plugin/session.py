@@ -7,6 +7,7 @@ from typing import Any
 import pytest
 
 from refcompiler.errors import first_line
+from refcompiler.testing.plugin.selection import Selection
 from refcompiler.testing.results import expectations, summary
 from refcompiler.testing.results.expectations import Expectation, ExpectationsError
 from refcompiler.testing.results.expectations_update import update
@@ -15,6 +16,7 @@ from refcompiler.testing.runner import catalog
 from refcompiler.testing.runner.target import target_of
 
 PROPERTY = "conformance"
+SELECTION = pytest.StashKey[Selection]()
 
 
 class Expected:
@@ -65,6 +67,7 @@ class Recorder:
         self._config, self._target, self._expected = config, target_of(config), expected
         self._ran: dict[Path, list[dict[str, Any]]] = defaultdict(list)  # by folder
         self._notes: list[str] = []
+        self._collection_failed = False
         path = None if config.getoption("collectonly") else config.getoption("report_json")
         shard = config.getoption("shard")
         self._report = Report(
@@ -84,9 +87,17 @@ class Recorder:
     def pytest_report_header(self) -> str:
         return str(self._target)
 
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        self._collection_failed |= report.failed
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        if selection := getattr(node, "workeroutput", {}).get(PROPERTY):
+            self._config.stash[SELECTION] = selection
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         found: Any = dict(report.user_properties).get(PROPERTY)
-        if found and report.when == "call":
+        if found and report.when != "teardown":
             entry, unobserved, folder = found
             self._report.unobserved.update(unobserved)
             self._report.add(entry)
@@ -94,6 +105,12 @@ class Recorder:
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         finished = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
+        selection = self._config.stash.get(SELECTION, None)
+        # pytest also finishes after an xdist worker died with its case, or a file did not import.
+        if self._collection_failed or not selection or selection["ids"] - self._report.cases.keys():
+            finished = False
+        if selection and self._config.getoption("shard"):
+            self._report.selection = selection["digest"]
         try:
             for path in {self._expected.path(folder) for folder in self._ran}:
                 self._reconcile(path)

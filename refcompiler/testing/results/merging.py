@@ -3,21 +3,21 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from refcompiler.errors import RefCompilerError
 from refcompiler.testing.cases import TIERS
-from refcompiler.testing.outcomes import Outcome
-from refcompiler.testing.results.report import SCHEMA, totals
+from refcompiler.testing.outcomes import Outcome, shortened
+from refcompiler.testing.results.report import SCHEMA, rank, totals
 
 Content = dict[str, Any]
 
 # The parts of one run may differ in these environment fields, and in no others.
 _MACHINE = ("hardware", "platform", "python")
 _HEADER = {"backend": str, "executor": str, "environment": dict, "cases": list}
-_OPTIONAL = {"tier": str, "complete": bool, "shard": str}
+_OPTIONAL = {"tier": str, "complete": bool, "shard": str, "selection": str}
 _LISTS = ("backend_options", "unobserved", "stale")
 _SHARD = re.compile(r"(\d{1,6})/(\d{1,6})", re.ASCII)
 
@@ -92,7 +92,8 @@ def merge_alike(reports: Iterable[Content]) -> list[Content]:
 def merge(reports: Sequence[Content]) -> Content:
     """Merge the parts of a run. A case that ran twice keeps its worse outcome.
 
-    The result is marked incomplete if a shard is missing.
+    The result is marked incomplete if a shard is missing. A shard of another tier, or of another
+    selection of cases, does not stand in for it.
     """
     first = identity(reports[0])
     for other in map(identity, reports):
@@ -101,15 +102,16 @@ def merge(reports: Sequence[Content]) -> Content:
                 raise ReportError(
                     f"the reports differ in {name}: {first.get(name)!r} and {other.get(name)!r}"
                 )
-    every = sorted((case for report in reports for case in report["cases"]), key=_merge_rank)
+    every = sorted((case for report in reports for case in report["cases"]), key=rank)
     cases = sorted({case["id"]: case for case in every}.values(), key=lambda case: case["id"])
+    cases = [{**x, "message": shortened(x["message"])} if "message" in x else x for x in cases]
     environment = dict(reports[0]["environment"])
     for name in environment.keys() & _MACHINE:
         seen = {str(report["environment"].get(name, environment[name])) for report in reports}
         environment[name] = ", ".join(sorted(seen))
     merged = {
-        **{key: value for key, value in reports[0].items() if key not in ("shard", "cases")},
-        "tier": max((report["tier"] for report in reports), key=TIERS.index),
+        **{k: v for k, v in reports[0].items() if k not in ("shard", "selection", "cases")},
+        "tier": _tier(reports),
         "environment": environment,
         "complete": all(report["complete"] for report in reports) and not missing_shard(reports),
         "totals": totals(cases),
@@ -120,12 +122,48 @@ def merge(reports: Sequence[Content]) -> Content:
 
 
 def missing_shard(reports: Iterable[Content]) -> str | None:
-    present = {parse_shard(report["shard"]) for report in reports if "shard" in report}
-    wanted = ((i, n) for n in sorted({n for _, n in present}) for i in range(1, n + 1))
-    return next((f"{i}/{n}" for i, n in wanted if (i, n) not in present), None)
+    """A shard that is needed to complete one of these runs, such as "2/4"."""
+    return next((shard for shard, _ in _gaps(reports)), None)
 
 
-def _merge_rank(case: Content) -> int:
-    """The sort key that puts worse outcomes later, and any real result after a skip."""
-    outcome = Outcome(case["outcome"])
-    return -1 if outcome is Outcome.SKIPPED else outcome.severity
+def why_incomplete(reports: Sequence[Content]) -> str:
+    for shard, sibling in _gaps(reports):
+        missing = f"shard {shard} is missing"
+        other = next((report for report in reports if report.get("shard") == shard), None)
+        if other is None:
+            return missing
+        if other["tier"] != sibling["tier"]:
+            return f"{missing} for the {sibling['tier']} tier; the one given is {other['tier']}"
+        return (
+            f"{missing} for the cases that shard {sibling['shard']} selected; the one given "
+            "had other paths, filters, --training or --all-frontends, or another suite"
+        )
+    return "a run was cut short"
+
+
+def _gaps(reports: Iterable[Content]) -> Iterator[tuple[str, Content]]:
+    """Each missing shard, with a report of the run that lacks it."""
+    shards = [(parse_shard(report["shard"]), report) for report in reports if "shard" in report]
+    for (_, count), report in shards:
+        present = {shard for shard, other in shards if _select_alike(report, other)}
+        yield from (
+            (f"{index}/{count}", report)
+            for index in range(1, count + 1)
+            if (index, count) not in present
+        )
+
+
+def _select_alike(one: Content, other: Content) -> bool:
+    """Whether two shards divide the same cases. An older report records only its tier."""
+    selections = {report["selection"] for report in (one, other) if "selection" in report}
+    return one["tier"] == other["tier"] and len(selections) < 2
+
+
+def _tier(reports: Sequence[Content]) -> str:
+    """The lowest tier of any part, unless parts of a higher tier ran all of its cases too."""
+    *lower, highest = sorted({report["tier"] for report in reports}, key=TIERS.index)
+
+    def ids(tiers: Sequence[str]) -> set[str]:
+        return {case["id"] for part in reports if part["tier"] in tiers for case in part["cases"]}
+
+    return next((x for x in lower if ids([x]) - ids(TIERS[TIERS.index(x) + 1 :])), highest)

@@ -34,6 +34,12 @@ def totals(cases: Iterable[Mapping[str, Any]]) -> dict[str, int]:
     return {outcome.value: counts[outcome.value] for outcome in Outcome if counts[outcome.value]}
 
 
+def rank(case: Mapping[str, Any]) -> int:
+    """The sort key that puts worse outcomes later, and any real result after a skip."""
+    outcome = Outcome(case["outcome"])
+    return -1 if outcome is Outcome.SKIPPED else outcome.severity
+
+
 def dump(path: Path, content: Mapping[str, Any]) -> None:
     replace_file(path, (json.dumps(content, indent=1) + "\n").encode())
 
@@ -45,9 +51,11 @@ class Report:
         self.cases: dict[str, dict[str, Any]] = {}
         self.unobserved: set[str] = set()
         self.stale: list[str] = []
+        self.selection: str | None = None  # a digest of the cases that all the shards share out
 
     def add(self, entry: dict[str, Any]) -> None:
-        self.cases[entry["id"]] = entry
+        # Two files may use one id, and a pass in one must not hide a fault in the other.
+        self.cases[entry["id"]] = max(entry, self.cases.get(entry["id"], entry), key=rank)
         if time.monotonic() >= self._next_write:
             self.write(complete=False)
 
@@ -59,6 +67,7 @@ class Report:
             return
         started = time.monotonic()
         content = {
+            **({"selection": self.selection} if self.selection else {}),
             "complete": complete,
             "unobserved": sorted(self.unobserved),
             "stale": self.stale,

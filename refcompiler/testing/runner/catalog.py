@@ -6,11 +6,11 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from refcompiler.errors import OptionError
 from refcompiler.files import PACKAGE
-from refcompiler.testing.cases import Cases
+from refcompiler.testing.cases import TIERS, Cases
 from refcompiler.testing.contracts import Contract
 
 PLUGIN = "refcompiler.testing.plugin"
@@ -29,15 +29,48 @@ def entries_of(module: ModuleType, name: str) -> list[Entry] | None:
     holder = getattr(module, name, None)
     if isinstance(holder, Cases):
         cases = [(case.id, case.id, case.tier, case.training) for case in holder.by_id.values()]
-    elif isinstance(holder, type) and issubclass(holder, Contract):
-        tests = [m for m in vars(holder) if m.startswith("test_") and callable(getattr(holder, m))]
-        cases = [(f"{holder.area}/{m.removeprefix('test_')}", m, holder.tier, False) for m in tests]
+    elif _is_contract(holder):
+        ids = _contract_ids(holder, module)
+        cases = [(case_id, test, holder.tier, False) for test, case_id in ids.items()]
     else:
         return None
     return [
         Entry(case_id, tier, {"module": module.__name__, "holder": name, "name": key}, training)
         for case_id, key, tier, training in cases
     ]
+
+
+def _is_contract(value: object) -> TypeGuard[type[Contract]]:
+    return isinstance(value, type) and issubclass(value, Contract)
+
+
+def _tests_of(contract: type[Contract]) -> list[str]:
+    """Its test methods in the order of definition, the inherited ones first."""
+    names = dict.fromkeys(name for base in reversed(contract.__mro__) for name in vars(base))
+    return [x for x in names if x.startswith("test_") and callable(getattr(contract, x))]
+
+
+def _contract_ids(contract: type[Contract], module: ModuleType) -> dict[str, str]:
+    """The case id of each test method."""
+    if not hasattr(contract, "area"):
+        if _tests_of(contract) and not contract.__subclasses__():
+            raise ValueError(f"{contract.__name__} has tests, but no `area` to start their ids")
+        return {}  # a base class, whose tests run in its subclasses
+    if contract.tier not in TIERS:
+        raise ValueError(f"{contract.__name__} has the tier {contract.tier!r}, not one of {TIERS}")
+    # Classes of one area that share a test are told apart by name. Their base keeps the short id.
+    shared = {
+        test
+        for other in filter(_is_contract, vars(module).values())
+        if getattr(other, "area", None) == contract.area and not issubclass(other, contract)
+        for test in _tests_of(other)
+    }
+    return {
+        test: "/".join(
+            [contract.area, *[contract.__name__] * (test in shared), test.removeprefix("test_")]
+        )
+        for test in _tests_of(contract)
+    }
 
 
 def entries_in(path: Path) -> Iterator[Entry]:

@@ -9,12 +9,17 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
+import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from refcompiler.testing.outcomes import Outcome, Result
+from refcompiler.testing.runner.supervisor import supervised
 
-_START_SECONDS = 600
+READY = "ready"  # the ticket of a worker's first answer, which says that it has started
+
+_START_SECONDS, _STOP_SECONDS = 600, 60
 _OUTPUT_LIMIT = 16_000
 
 # An engine build frees and reallocates much memory in each case. These settings stop glibc from
@@ -53,7 +58,7 @@ class Worker:
         environment: Mapping[str, str] = _KEEP_FREED_MEMORY,
     ) -> None:
         arguments = [json.dumps(sys.path), backend, device, *options]
-        self._command = [sys.executable, "-c", _BOOTSTRAP, *arguments]
+        self._command = supervised([sys.executable, "-c", _BOOTSTRAP, *arguments])
         limit = {"OMP_NUM_THREADS": str(threads)} if threads else {}
         self._environment = {**limit, **os.environ, **environment}
         self._process: subprocess.Popen[str] | None = None
@@ -63,10 +68,11 @@ class Worker:
         """A case's result, and what it printed."""
         process = self._process or self._start()
         assert process.stdin is not None
+        ticket = uuid.uuid4().hex
         with contextlib.suppress(OSError):  # a dead worker shows as a missing answer
-            print(json.dumps(job), file=process.stdin, flush=True)
+            print(json.dumps([ticket, job]), file=process.stdin, flush=True)
         try:
-            answer = self._answers.get(timeout=timeout)
+            answer = self._answer(ticket, timeout)
         except queue.Empty:
             result = Result(Outcome.TIMEOUT, f"no result after {timeout:g} s")
         except BaseException:
@@ -91,12 +97,11 @@ class Worker:
         process, self._process = self._process, None
         if process is None:
             return
-        with contextlib.suppress(OSError):
-            if sys.platform == "win32":
-                process.kill()
-            else:
-                os.killpg(process.pid, signal.SIGKILL)  # also kills the processes that it started
-        process.wait()
+        process.terminate()  # the supervisor kills the worker and every process that it started
+        try:
+            process.wait(_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            process.kill()
         for stream in (process.stdin, self._log):
             with contextlib.suppress(OSError):
                 stream.close()  # type: ignore[union-attr]
@@ -105,24 +110,35 @@ class Worker:
         if self._is_closed:
             raise WorkerError("the worker was closed")
         self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
-        self._answers: queue.Queue[Any] = queue.Queue()
+        self._answers: queue.Queue[str | None] = queue.Queue()  # None marks the exit
         self._process = process = subprocess.Popen(
             self._command,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
             env=self._environment,
-            text=True,
+            errors="replace",
             start_new_session=True,  # Ctrl-C is for pytest to handle
         )
         threading.Thread(target=_read_answers, args=(process, self._answers), daemon=True).start()
         threading.Thread(target=_wait_for_exit, args=(process, self._answers), daemon=True).start()
         with contextlib.suppress(queue.Empty):
-            if self._answers.get(timeout=_START_SECONDS) is not None:
+            if self._answer(READY, _START_SECONDS) is not None:
                 return process
         output = self._output()
         self.stop()
         raise WorkerError(f"the process that runs the cases did not start:\n{output}")
+
+    def _answer(self, ticket: str, timeout: float) -> dict[str, Any] | None:
+        """The answer with this ticket, or None if the process ended. Raises `Empty` on timeout."""
+        deadline = time.monotonic() + timeout
+        while (left := deadline - time.monotonic()) > 0:
+            if (line := self._answers.get(timeout=left)) is None:
+                return None
+            if line.startswith(f"{ticket} "):
+                with contextlib.suppress(ValueError):  # a crash can truncate a line
+                    return json.loads(line.removeprefix(ticket))
+        raise queue.Empty
 
     def _output(self) -> str:
         size = self._log.seek(0, os.SEEK_END)
@@ -137,8 +153,7 @@ def _read_answers(process: "subprocess.Popen[str]", answers: "queue.Queue[Any]")
     assert process.stdout is not None
     with process.stdout as lines:
         for line in lines:
-            with contextlib.suppress(ValueError):  # a crash can truncate a line
-                answers.put(json.loads(line))
+            answers.put(line)
 
 
 def _wait_for_exit(process: "subprocess.Popen[str]", answers: "queue.Queue[Any]") -> None:
@@ -151,5 +166,5 @@ def _exit_reason(process: "subprocess.Popen[str]") -> str:
     code = process.wait()
     if code >= 0:
         return f"exit code {code}"
-    name = signal.Signals(-code).name
+    name = {known.value: known.name for known in signal.Signals}.get(-code, f"signal {-code}")
     return f"{name}, which often means that memory ran out" if name == "SIGKILL" else name
