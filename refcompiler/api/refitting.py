@@ -1,23 +1,23 @@
 """`refit`: new weights for a compiled module."""
 
-import dataclasses
-from collections import Counter
+import contextlib
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
+from refcompiler import pipeline
+from refcompiler.api import matching
 from refcompiler.api.saving import exported_module
-from refcompiler.errors import OptionError
-from refcompiler.export import exported
+from refcompiler.errors import OptionError, out_of_memory
+from refcompiler.export import exported, tracing
 from refcompiler.ir import symbols
-from refcompiler.ir.program import Program, weight_shapes
+from refcompiler.ir.program import Program
 from refcompiler.ir.signature import InputSpec, Signature
 from refcompiler.options.inputs import Input
-from refcompiler.options.settings import Settings
-from refcompiler.runtime.engine import Engine
 from refcompiler.runtime.module import CompiledModule
-from refcompiler.tuning import search
+from refcompiler.storage import blueprint
+from refcompiler.tuning import replay
 
 
 def refit(compiled: Any, module: Any) -> CompiledModule:
@@ -25,56 +25,56 @@ def refit(compiled: Any, module: Any) -> CompiledModule:
 
     `module` is an `nn.Module` or an `ExportedProgram` of the same architecture. Weights are folded
     into the engines, so the engines are rebuilt, reusing the kernels that are already compiled.
+    If anything but the weights would change, it raises and leaves `compiled` as it was.
     """
     old = exported_module(compiled, "refit")
-    assert old.convention.call is not None
-    signature = old.convention.signature
-    leaves = [_example(spec, signature, module) for spec in signature.specs]
-    program = exported.capture(module, old.convention.call.spec.unflatten(leaves), old.device)
-    _check_weights(old.convention.weight_shapes, program)
-    engines = [getattr(child, "engine", None) for child in old.children()]
-    runtime_cache = next(
-        (engine.runtime_cache for engine in engines if isinstance(engine, Engine)), None
-    )
-    old.become(search.compile_program(program, _keeping_precisions(old), None, runtime_cache))
+    try:
+        old.become(replay.compile_like(old, _capture(old, module)))
+    except torch.OutOfMemoryError as error:
+        raise out_of_memory("refitting", error) from None
     return old
 
 
-def _example(spec: InputSpec, signature: Signature, module: Any) -> Any:
-    low, usual, high = symbols.profile(spec.sizes, signature.ranges)
-    if spec.dtype is not None:
-        return Input(
-            min_shape=low, opt_shape=usual, max_shape=high, dtype=spec.dtype, name=spec.name
-        )
-    if spec.sizes and not isinstance(module, ExportedProgram):
-        raise OptionError(
-            f"input {spec.name!r} is an integer that varies, which only torch.export can declare; "
-            "give refit an ExportedProgram"
-        )
-    return usual[0] if spec.sizes else spec.fixed
-
-
-def _check_weights(before: dict[str, int], program: Program) -> None:
-    old, new = Counter(before), Counter(weight_shapes(program.graph))
-    differences = [
-        f"{verb} {', '.join(list(shapes)[:3]).replace('torch.', '')}"
-        for verb, shapes in (("lacks", old - new), ("adds", new - old))
-        if shapes
+def _capture(old: CompiledModule, module: Any) -> Program:
+    convention, plan = old.convention, old.body.meta.get(blueprint.KEY)
+    assert convention.call is not None
+    # `ep.module()` has the ranges and the symbols of its program.
+    is_exported = isinstance(module, ExportedProgram) or hasattr(module, "range_constraints")
+    leaves = [
+        _example(spec, convention.signature, plan and plan.strides[index], is_exported)
+        for index, spec in enumerate(convention.signature.specs)
     ]
-    if differences:
-        raise OptionError(
-            "refit needs the architecture that was compiled, but among its weights this module "
-            + " and ".join(differences)
-        )
+    examples = convention.call.spec.unflatten(leaves)
+
+    def matched(source: Any) -> Program:
+        program = exported.capture(source, examples, old.device)
+        with pipeline.plain_torch(old.device):
+            return matching.match(program, convention, plan, is_own_trace=not is_exported)
+
+    try:
+        return matched(module)
+    except matching.OtherOps:
+        # The compiled program may have been through `run_decompositions`.
+        with contextlib.suppress(Exception):  # if not, the first error says what differs
+            is_program = isinstance(module, ExportedProgram)
+            program = module if is_program else tracing.export(module, examples, old.device)
+            return matched(program.run_decompositions())
+        raise
 
 
-def _keeping_precisions(module: CompiledModule) -> Settings:
-    """Settings that keep the same nodes in float32 as before: refit has no calibration data."""
-    if (report := module.precisions) is None:
-        return module.settings
-    reasons = {row.name: row.reason for row in report.rows if row.dtype == torch.float32}
-    return dataclasses.replace(
-        module.settings,
-        autocast_rules=(lambda node: reasons.get(node.name),),
-        autocast_tolerance=None,
-    )
+def _example(
+    spec: InputSpec, signature: Signature, strides: list[int] | None, is_exported: bool
+) -> Any:
+    # Sizes are traced as at least 2, and those that are tied must agree in the trace too.
+    ranges = {s: r._replace(opt=min(max(r.opt, 2), r.max)) for s, r in signature.ranges.items()}
+    low, usual, high = symbols.profile(spec.sizes, ranges)
+    if spec.dtype is None:
+        if spec.sizes and not is_exported:
+            raise OptionError(
+                f"input {spec.name!r} is an integer that varies, which only torch.export can "
+                "declare; give refit an ExportedProgram"
+            )
+        return usual[0] if spec.sizes else spec.fixed
+    if strides and low == high:  # which ops are traced can depend on an input's layout
+        return torch.empty_strided(usual, strides, dtype=spec.dtype, device=spec.device)
+    return Input(min_shape=low, opt_shape=usual, max_shape=high, dtype=spec.dtype, name=spec.name)

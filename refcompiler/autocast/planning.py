@@ -23,6 +23,8 @@ from refcompiler.options.settings import Settings
 from refcompiler.support import registry
 from refcompiler.torch_compat import OpOverload, pytree, schema
 
+LOWERED = "no rule applies"  # `refit` looks for this reason, in saved files too
+
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
@@ -93,7 +95,7 @@ def make_plan(
         if reason := reason or _why_not_in(low, node, decomposer):
             choices[node] = Choice(torch.float32, reason, facts, work)
         else:
-            choices[node] = Choice(low, "no rule applies", facts, work)
+            choices[node] = Choice(low, LOWERED, facts, work)
     note = f"calibrated on {batches} batch{'' if batches == 1 else 'es'}"
     return Plan(
         low,

@@ -15,6 +15,7 @@ from refcompiler.partitioning.outline import outline
 
 ACCELERATED = "_run_on_acc_"
 IN_PYTORCH = "_run_on_gpu_"
+MEASURED = "measured faster there"  # `refit` looks for this reason, in saved files too
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +74,7 @@ def partition(graph: Graph, settings: Settings) -> tuple[GraphModule, SupportSum
     # would otherwise send to PyTorch too.
     placed = [node for node in nodes if graphs.PLACED in node.meta and node in accelerated]
     accelerated.difference_update(placed)
-    reasons.update(dict.fromkeys(placed, "measured faster there"))
+    reasons.update(dict.fromkeys(placed, MEASURED))
     if fast:
         groups = grouping.alternating_runs(waits, accelerated)
     elif placed:

@@ -15,7 +15,7 @@ from refcompiler.options.settings import BUILD_OPTIONS, Settings
 from refcompiler.partitioning import SupportSummary
 from refcompiler.runtime.convention import CallingConvention
 from refcompiler.runtime.module import CompiledModule
-from refcompiler.storage import expressions, nesting, operators, values
+from refcompiler.storage import blueprint, expressions, nesting, operators, values
 from refcompiler.storage.container import Blobs
 from refcompiler.storage.graph_reader import GraphReader
 from refcompiler.storage.graph_writer import GraphWriter
@@ -65,6 +65,7 @@ def encode(module: CompiledModule, blobs: Blobs) -> dict[str, Any]:
         "mutated": convention.mutated,
         "is_capturable": convention.is_capturable,
         "weight_shapes": convention.weight_shapes,
+        "blueprint": blueprint.encode(module.body.meta.get(blueprint.KEY)),
         "body": writer.module(module.body),
         "epilogue": writer.graph(convention.epilogue),
         "summary": dataclasses.asdict(module.summary),
@@ -111,6 +112,7 @@ def decode(
         _counts(manifest["weight_shapes"]),
     )
     body = graphs.to_module(reader.graph(manifest["body"]))
+    body.meta[blueprint.KEY] = blueprint.decode(manifest.get("blueprint"))
     settings = dataclasses.replace(_settings(manifest["options"]), device=device)
     summary = _summary(**manifest["summary"])
     return Parts(convention, body, summary, _precisions(manifest), settings, missing)

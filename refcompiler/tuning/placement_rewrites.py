@@ -32,6 +32,12 @@ def choices(graph: Graph, settings: Settings) -> list[tuple[str, ...]]:
     return [chosen for count in counts for chosen in itertools.combinations(present, count)]
 
 
+def families_of(moved: Collection[str]) -> list[str]:
+    """The families that `apply` was given, from the names of the ops that it moved."""
+    members = {ATTENTION: [_ATTEND], LINEAR_LAYERS: _MATMULS}
+    return [family for family, own in members.items() if any(str(op) in moved for op in own)]
+
+
 def apply(
     source: Graph, families: Collection[str], tracer: SubgraphTracer, settings: Settings
 ) -> Graph:

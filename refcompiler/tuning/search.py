@@ -1,14 +1,18 @@
 """Compiles a program: once, or repeatedly where an option asks for a search."""
 
+import dataclasses
+
 import torch
 
 from refcompiler import pipeline
+from refcompiler.autocast.planning import Plan
 from refcompiler.calibration.batches import Data
 from refcompiler.errors import OptionError, out_of_memory
 from refcompiler.ir.program import Program
 from refcompiler.options.settings import Settings
 from refcompiler.runtime.module import CompiledModule
 from refcompiler.runtime.runtime_cache import RuntimeCache
+from refcompiler.storage import blueprint
 from refcompiler.tuning import accuracy, budget, placement
 
 
@@ -27,20 +31,31 @@ def compile_program(
 def _compile(
     program: Program, settings: Settings, data: Data | None, runtime_cache: RuntimeCache | None
 ) -> CompiledModule:
-    tolerance, is_measured = settings.autocast_tolerance, settings.placement == "measured"
-    if tolerance is not None and data is None:
+    if settings.autocast_tolerance is not None and data is None:
         raise OptionError(
             "autocast_tolerance needs data to measure on: give autocast_calibration_dataloader, "
             "or example tensors in place of Inputs"
         )
+    # Only `refit` reads a blueprint, and it takes no graph of `torch.compile`'s.
+    model = blueprint.Blueprint.of(program.graph) if program.call else None
     planned = pipeline.Compilation(program, settings, data, runtime_cache)
     planned.run(through=pipeline.plan_precisions)
+    module = _search(planned, data)
+    if model is not None:
+        module.body.meta[blueprint.KEY] = dataclasses.replace(model, kept=_kept(planned.plan))
+    return module
+
+
+def _search(planned: pipeline.Compilation, data: Data | None) -> CompiledModule:
+    """Finish the compilation, and leave the plan that was chosen in `planned.plan`."""
+    tolerance = planned.settings.autocast_tolerance
+    is_measured = planned.settings.placement == "measured"
     if tolerance is None or data is None:
         return placement.search(planned) if is_measured else planned.run().module
     found = budget.search(planned, data)
+    planned.plan = found.plan
     if not is_measured:
         return found.module
-    planned.plan = found.plan
     module = placement.search(
         planned,
         found.module,
@@ -48,3 +63,11 @@ def _compile(
     )
     module.precisions = found.module.precisions
     return module
+
+
+def _kept(plan: Plan | None) -> list[tuple[str, str, str]]:
+    return [
+        (choice.facts.name, str(choice.facts.op), choice.reason)
+        for choice in (plan.choices.values() if plan else ())
+        if choice.facts and choice.dtype == torch.float32
+    ]
