@@ -21,6 +21,7 @@ from refcompiler.runtime.convention import CallingConvention
 from refcompiler.storage import blueprint, nesting
 from refcompiler.storage.blueprint import Blueprint
 from refcompiler.torch_compat import OpOverload, ValueRanges, pytree
+from refcompiler.tuning import replay
 
 
 class OtherOps(OptionError):
@@ -54,16 +55,10 @@ def match(
 
 
 def _check_weights(before: dict[str, int], program: Program) -> None:
-    old, new = Counter(before), Counter(weight_shapes(program.graph))
-    differences = [
-        f"{verb} {', '.join(list(shapes)[:3]).replace('torch.', '')}"
-        for verb, shapes in (("lacks", old - new), ("adds", new - old))
-        if shapes
-    ]
-    if differences:
+    if found := replay.difference(Counter(before), Counter(weight_shapes(program.graph))):
         raise OtherOps(
             "refit needs the architecture that was compiled, but among its weights this module "
-            + " and ".join(differences)
+            + found
         )
 
 
@@ -133,7 +128,6 @@ def _in_symbols_of(program: Program, old: Signature) -> Signature:
     """The old signature, in the symbols that the program's graph uses."""
     traced = [InputSpec.like("", graphs.value(x)) for x in graphs.placeholders(program.graph)]
     names: dict[sympy.Symbol, sympy.Symbol] = {}
-    specs = []
     for spec, other in zip(old.specs, traced, strict=True):
         for dim, (size, given) in enumerate(zip(spec.sizes, other.sizes, strict=True)):
             unnamed = size.free_symbols - names.keys(), given.free_symbols - set(names.values())
@@ -143,9 +137,16 @@ def _in_symbols_of(program: Program, old: Signature) -> Signature:
                     f"refit needs {spec.place(dim)} to be fixed, free or tied to other sizes as it "
                     "was compiled; give it an ExportedProgram with the same dynamic_shapes"
                 )
-        specs.append(dataclasses.replace(spec, sizes=other.sizes))
     ranges = {names[symbol]: bounds for symbol, bounds in old.ranges.items()}
-    return Signature(tuple(specs), ranges, tuple(guard.xreplace(names) for guard in old.guards))
+
+    def renamed(sizes: Sequence[sympy.Basic]) -> tuple[sympy.Basic, ...]:
+        return tuple(size.xreplace(names) for size in sizes)
+
+    specs = [
+        dataclasses.replace(spec, sizes=renamed(spec.sizes), strides=renamed(spec.strides))
+        for spec in old.specs
+    ]
+    return Signature(tuple(specs), ranges, renamed(old.guards))
 
 
 def _lay_out(program: Program, strides: Sequence[Sequence[int]]) -> None:

@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 from refcompiler import pipeline
 from refcompiler.api import matching
 from refcompiler.api.saving import exported_module
-from refcompiler.errors import OptionError, out_of_memory
+from refcompiler.errors import OptionError, boundary
 from refcompiler.export import exported, tracing
 from refcompiler.ir import symbols
 from refcompiler.ir.program import Program
@@ -20,6 +20,7 @@ from refcompiler.storage import blueprint
 from refcompiler.tuning import replay
 
 
+@boundary("refitting")
 def refit(compiled: Any, module: Any) -> CompiledModule:
     """Give `compiled` the weights and buffers of `module`, in place, and return it.
 
@@ -28,10 +29,7 @@ def refit(compiled: Any, module: Any) -> CompiledModule:
     If anything but the weights would change, it raises and leaves `compiled` as it was.
     """
     old = exported_module(compiled, "refit")
-    try:
-        old.become(replay.compile_like(old, _capture(old, module)))
-    except torch.OutOfMemoryError as error:
-        raise out_of_memory("refitting", error) from None
+    old.become(replay.compile_like(old, _capture(old, module)))
     return old
 
 

@@ -19,9 +19,10 @@ from refcompiler.torch_compat import OpOverload
 KEY = "blueprint"  # where it is kept, in the `meta` of a compiled module's body
 
 _ASSERTS = (aten._assert_scalar.default, aten.sym_constrain_range_for_size.default)
-# How many of these an exported graph has depends on how its sizes were declared. For example,
-# `x[:]` is traced only if the size has no upper bound.
-INCIDENTAL_OPS = frozenset(map(str, (*_ASSERTS, aten.slice.Tensor)))
+# These change nothing if they keep the shape, and only some ways of exporting record them then:
+# `x[:]` is traced if the size has no upper bound, and `export.state` adds the other two.
+_VIEWS = (aten.slice.Tensor, aten.reshape_as.default, aten.detach.default)
+INCIDENTAL_OPS = frozenset(map(str, _ASSERTS + _VIEWS))  # two exports may differ in their counts
 
 
 class Step(NamedTuple):
@@ -47,8 +48,9 @@ class Blueprint:
 
 
 def sources(graph: Graph) -> list[Node]:
-    """The inputs, then a weight for each time that one is read, in the order of reading."""
-    read = [operand for node in graph.nodes for operand in node.all_input_nodes]
+    """The inputs, then the weights in the order in which they are first read."""
+    readers = itertools.filterfalse(_changes_nothing, graph.nodes)
+    read = dict.fromkeys(_whole(operand) for node in readers for operand in node.all_input_nodes)
     return graphs.placeholders(graph) + [x for x in read if graphs.constant_of(x) is not None]
 
 
@@ -60,13 +62,13 @@ def strides_of(node: Node) -> list[int]:
 
 def _steps(graph: Graph) -> Iterator[Step]:
     """The graph's ops, free of all that two exports of one model may name or order differently."""
-    count = itertools.count()
-    numbers = dict(zip(graphs.placeholders(graph), count, strict=False))
+    numbers = {node: number for number, node in enumerate(graphs.placeholders(graph))}
     names: dict[sympy.Symbol, sympy.Symbol] = {}
 
     def describe(argument: Any) -> Any:
         if not isinstance(argument, Node):
             return "device" if isinstance(argument, torch.device) else argument
+        argument = _whole(argument)
         held = argument.meta.get(graphs.ATTRIBUTE)
         if isinstance(held, GraphModule):
             return [step[1:] for step in _steps(graphs.from_module(held))]
@@ -85,23 +87,26 @@ def _steps(graph: Graph) -> Iterator[Step]:
         is_unread_number = isinstance(graphs.value(node), symbols.SYMBOLIC) and _only_checks(node)
         if node.op not in ("call_function", "output") or node.target in _ASSERTS:
             continue
-        if graphs.is_size(node) or is_unread_number:
-            continue
-        if _slices_nothing_off(node) and (whole := node.all_input_nodes[0]) in numbers:
-            numbers[node] = numbers[whole]
+        if graphs.is_size(node) or is_unread_number or _changes_nothing(node):
             continue
         is_op = isinstance(node.target, OpOverload)
         given = graphs.arguments(node).values() if is_op else (*node.args, node.kwargs)
         operands = map_aggregate(list(given), describe), node.meta.get(graphs.AUTOCAST)
-        numbers[node] = next(count)
+        numbers[node] = len(numbers)
         yield Step(node.name, graphs.op_name(node), digest(repr(operands).encode())[:8])
 
 
-def _slices_nothing_off(node: Node) -> bool:
-    if node.target is not aten.slice.Tensor:
+def _changes_nothing(node: Node) -> bool:
+    if node.target not in _VIEWS:
         return False
     before, after = graphs.value([node.args[0], node])
-    return all(map(symbols.same_size, before.shape, after.shape))
+    return before.dim() == after.dim() and all(map(symbols.same_size, before.shape, after.shape))
+
+
+def _whole(node: Node) -> Node:
+    while _changes_nothing(node):
+        node = node.all_input_nodes[0]
+    return node
 
 
 def _only_checks(node: Node) -> bool:

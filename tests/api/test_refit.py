@@ -170,7 +170,7 @@ def test_weights_that_need_another_precision_are_refused():
     compiled = build(model, X, enable_autocast=True)
     before = compiled(X)
     model.weight.detach().mul_(1e6)
-    with pytest.raises(RefCompilerError, match=r"precision, .* in torch\.float32 in place of"):
+    with pytest.raises(RefCompilerError, match=r"precision, but .* lacks linear .* in float16"):
         refcompiler.refit(compiled, model)
     assert torch.equal(compiled(X), before)
 
@@ -193,7 +193,9 @@ def test_a_wider_program_keeps_the_range_and_a_narrower_one_is_refused(held):
 
 
 def test_ops_that_only_one_way_of_exporting_records_do_not_count():
-    model = after_linear(lambda y: y[:, None][torch.arange(y.shape[0], device=DEVICE) % 2 > 0])
+    model = after_linear(
+        lambda y: y[:, None].contiguous()[torch.arange(y.shape[0], device=DEVICE) % 2 > 0]
+    )
     compiled = build(model, ranged(1, 4, 8, 8), enable_autocast=True)
     refcompiler.refit(compiled, up_to(new := retrained(model), 8))
     torch.testing.assert_close(compiled(ROWS[:8]).float(), new(ROWS[:8]), atol=1e-2, rtol=1e-2)
