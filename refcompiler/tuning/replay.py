@@ -89,13 +89,14 @@ def _effects(module: CompiledModule) -> list[str]:
 
 
 def _outputs(module: CompiledModule) -> list[str]:
-    return [
-        f"a {output.returned_dtype} from {name}, "
-        + ("contiguous" if output.restore is None else f"permuted by {output.restore}")
-        for name, child in module.named_children()
-        if isinstance(child, Segment)
-        for output in child.bindings.outputs
-    ]
+    """Contiguous outputs are not counted: another release may pass on other intermediate values."""
+    kinds, permuted = set(), []
+    for name, child in module.named_children():
+        for output in child.bindings.outputs if isinstance(child, Segment) else ():
+            kinds.add(f"a {output.returned_dtype} from {name}")
+            if output.restore is not None:
+                permuted.append(f"an output of {name} in the order {output.restore}")
+    return [*sorted(kinds), *permuted]
 
 
 def _check(what: str, old: list[str], new: list[str]) -> None:
