@@ -138,7 +138,7 @@ def export_ignores_assignments() -> Iterator[None]:
     """Switch off export's handling of `self.buffer = x`, which misses those of submodules."""
     from torch.export import _trace  # slow to import
 
-    with mock.patch.object(_trace, "register_buffer_assignment_hook", return_value=None):
+    with mock.patch.object(_trace, "register_buffer_assignment_hook"):
         yield
 
 
