@@ -51,6 +51,7 @@ class Library:
         self.trt: Any = _import(package)
         self.is_rtx = package == "tensorrt_rtx"
         self.name = f"{'TensorRT-RTX' if self.is_rtx else 'TensorRT'} {self.trt.__version__}"
+        self.has_stable_topk = self.is_rtx  # as measured; the standard library promises no order
         self.workarounds = table.needed_by(package, self.trt.__version__)
         self.dtypes = {ours: getattr(self.trt.DataType, name) for ours, name in _DTYPES.items()}
         self.torch_dtypes = {theirs: ours for ours, theirs in self.dtypes.items()}

@@ -126,6 +126,8 @@ class Network:
         return self.layer("elementwise", *self._broadcast(operands), operation)
 
     def unary(self, op: str, x: Value) -> Value:
+        if op == "NEG" and not x.dtype.is_floating_point:  # standard TensorRT negates only floats
+            return 0 - x
         return self.layer("unary", x, getattr(self.trt.UnaryOperation, op))
 
     def activation(self, kind: str, x: Value, **attributes: float) -> Value:

@@ -37,11 +37,19 @@ def convolution(net, x):
     return net.layer("convolution_nd", x, 6, (3, 2), kernel, bias, **settings)
 
 
+def convolution_of_inputs(net, x, kernel, bias):
+    layer = net.add("convolution_nd", x, 6, (3, 2), net.trt.Weights(), None, num_groups=2)
+    net.set_input(layer, 1, kernel)
+    net.set_input(layer, 2, bias)
+    return net.output_of(layer)
+
+
 def deconvolution(net, x):
     kernel = KERNEL[:4].to(x.dtype)
     x = x.widened() if x.dtype == torch.bfloat16 else x  # in which the layer does not build
     settings = {"stride_nd": (2, 3), "padding_nd": (1, 0), "num_groups": 2}
-    result = net.layer("deconvolution_nd", x, 4, (3, 2), kernel.to(x.dtype), None, **settings)
+    weights = kernel.to(x.dtype), kernel[:, 0, 0, 0].to(x.dtype)
+    result = net.layer("deconvolution_nd", x, 4, (3, 2), *weights, **settings)
     return result.to(kernel.dtype)
 
 
@@ -108,7 +116,7 @@ FLOAT_PROBES = {
     "deconvolution": (
         deconvolution,
         [X],
-        F.conv_transpose2d(X, KERNEL[:4], None, (2, 3), (1, 0), groups=2),
+        F.conv_transpose2d(X, KERNEL[:4], KERNEL[:4, 0, 0, 0], (2, 3), (1, 0), groups=2),
     ),
     "resize": (
         lambda net, x: net.layer("resize", x, scales=[1, 1, 2, 4]),
@@ -265,6 +273,26 @@ EXACT_PROBES = {
         X[0, 0, :2].gather(1, PICKS % 4),
     ),
     "shape-and-fill": (lambda net, x: net.iota(last_size(net, x)), [X], torch.arange(8)),
+    "static-fill": (
+        lambda net, x: (
+            x
+            + net.layer(
+                "fill", (4,), net.trt.FillOperation.LINSPACE, net.trt.float32, alpha=1.5, beta=-2.0
+            )
+        ),
+        [torch.zeros(4)],
+        torch.tensor([1.5, -0.5, -2.5, -4.5]),
+    ),
+    "numpy-weights": (
+        lambda net, x: x + net.layer("constant", (5,), DIVISORS.numpy()),
+        [WHOLE],
+        WHOLE + DIVISORS,
+    ),
+    "convolution-of-inputs": (
+        convolution_of_inputs,
+        [X.round(), KERNEL.round(), torch.arange(6.0)],
+        F.conv2d(X.round(), KERNEL.round(), torch.arange(6.0), groups=2),
+    ),
     "cumulative": (running_sum, [WHOLE], WHOLE.cumsum(0)),
     "tf32-operands": (
         matmul,

@@ -11,6 +11,9 @@ from refcompiler.conversion.value import Size, Value
 from refcompiler.ir.ops import aten
 from refcompiler.support.registry import FLOATS, converter
 
+# PyTorch adds the mask in float32, where a number above this leaves nothing of a score.
+_SWAMPS_SCORES = 2.0**24
+
 
 def _check(
     query: Any, key: Any, value: Any, mask: Any, dropout_p: Any, is_causal: bool, *_: Any
@@ -41,6 +44,8 @@ def attention(
     if is_causal:
         scores = scores + _causal_bias(net, query.shape[-2], key.shape[-2], scores.dtype)
     elif mask is not None:
+        if mask.dtype == torch.float32:  # it may hold more than half precision can
+            scores = scores.widened()
         if (mask, scores.dtype) not in net.memo:
             net.memo[mask, scores.dtype] = _bias(net, mask, scores.dtype)
         bias, attends = net.memo[mask, scores.dtype]
@@ -71,15 +76,25 @@ def _bias(net: Network, mask: Value, dtype: torch.dtype) -> tuple[Value | None, 
     """A mask as an additive bias, and which rows attend to any key. Each is None if not needed.
 
     PyTorch returns zeros for a row that is masked whole, where a softmax would give NaN.
+
+    In half precision each row is shifted so that its peak is 0, which a softmax ignores. Otherwise
+    a row full of `finfo.min` or -10,000 would overflow, or round its scores away.
     """
     mask = mask.with_rank(max(mask.rank, 1))
     is_bool = mask.dtype == torch.bool
+    shifts = not is_bool and dtype != torch.float32
     if (known := mask.constant) is not None:
         known = torch.where(known, 0.0, -math.inf) if is_bool else known
+        if shifts:
+            top = known.float().amax(-1, keepdim=True)
+            known = known.float() - torch.where(top.abs() < _SWAMPS_SCORES, top, 0)
         if not known.any():
             return None, None
         if (known != -math.inf).any(-1).all():
             return Value(net, known.to(dtype)), None
     attends = net.any(mask if is_bool else ~mask.equals(-math.inf), [-1], keepdim=True)
+    if shifts:
+        peak = net.reduce("MAX", mask.widened(), [-1], keepdim=True)
+        mask = mask.widened() - net.where(abs(peak) < _SWAMPS_SCORES, peak, 0)
     bias = net.where(mask, 0, net.constant(-math.inf, dtype)) if is_bool else mask.to(dtype)
     return net.where(attends, bias, 0), attends

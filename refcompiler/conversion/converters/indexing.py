@@ -10,15 +10,26 @@ from refcompiler.ir.ops import aten
 from refcompiler.support.registry import converter
 
 
+def _defined(index: Value, x: Value, dim: int) -> Value:
+    """Move negative indices past the end of a dynamic dimension, where a gather reads zero.
+
+    PyTorch raises for them, which an engine cannot. But left as they are they could read any
+    memory, since TensorRT defines them only for a dimension of fixed size.
+    """
+    if x.dims[dim] >= 0 or (index.constant is not None and (index.constant >= 0).all()):
+        return index
+    return x.net.where(index < 0, x.net.constant(x.shape[dim], index.dtype), index)
+
+
 @converter(aten.embedding.default)
 def embedding(net: Network, weight: Value, indices: Value, *_: Any) -> Value:
-    return weight.take(indices)
+    return weight.take(_defined(indices, weight, 0))
 
 
 @converter(aten.index_select.default)
 def index_select(net: Network, x: Value, dim: int, index: Value) -> Value:
     x = x.with_rank(max(x.rank, 1))
-    return x.take(index.with_rank(1), dim).reshape(net.shape)
+    return x.take(_defined(index.with_rank(1), x, dim), dim).reshape(net.shape)
 
 
 @converter(aten.gather.default)
@@ -29,6 +40,7 @@ def gather(net: Network, x: Value, dim: int, index: Value, sparse_grad: bool) ->
     for axis in range(rank):
         if axis != dim and (x.dims[axis] != index.dims[axis] or x.dims[axis] < 0):
             x = x.narrow(axis, 0, index.shape[axis])
+    index = _defined(index, x, dim)
     return net.layer("gather_v2", x, index, net.trt.GatherMode.ELEMENT, axis=dim).reshape(net.shape)
 
 
@@ -63,4 +75,4 @@ def index(net: Network, x: Value, indices: list[Value | None]) -> Value:
         before, after = chosen.rest[: chosen.axis], chosen.rest[chosen.axis :]
         merged = [*(x.shape[dim] for dim in before), chosen.size, *(x.shape[dim] for dim in after)]
         x = x.permute([*before, *chosen.dims, *after]).reshape(merged)
-    return x.take(chosen.offsets, chosen.axis)
+    return x.take(_defined(chosen.offsets, x, chosen.axis), chosen.axis)

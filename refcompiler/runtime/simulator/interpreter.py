@@ -4,7 +4,7 @@ It reads only the `INetworkDefinition` and follows TensorRT's rules, not PyTorch
 converter gives a wrong number here too.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ import torch
 from refcompiler.conversion.translate import Translation
 from refcompiler.errors import TensorRTError, first_line
 from refcompiler.runtime.simulator import layers
+from refcompiler.runtime.simulator.models import require
 
 
 class Simulator:
@@ -58,18 +59,20 @@ class _Step:
         self.name, self.kind = layer.name, net.trt.ILayer.type.fget(layer).name
         if self.kind not in layers.LAYERS:
             raise TensorRTError(f"the simulator has no {self.kind} layer")
-        class_name, prepare = layers.LAYERS[self.kind]
+        model = layers.LAYERS[self.kind]
         sources = [layer.get_input(index) for index in range(layer.num_inputs)]
         self.inputs = [None if source is None else source.name for source in sources]
-        results = map(layer.get_output, range(layer.num_outputs))
-        self.outputs = {result.name: net.library.torch_dtypes[result.dtype] for result in results}
+        self.outputs: dict[str, torch.dtype] = {}
         self.frees: list[str] = []
-        layer.__class__ = getattr(net.trt, class_name)  # exposes the attributes of its kind
-        weights = net.layer_weights.get(self.name, [])
+        layer.__class__ = getattr(net.trt, model.class_name)  # exposes the attributes of its kind
         try:
-            self.compute: Callable[..., Any] = prepare(layer, *weights)
-        except (RuntimeError, KeyError) as error:
-            raise TensorRTError(f"cannot simulate {self.name}: {first_line(error)}") from error
+            for result in map(layer.get_output, range(layer.num_outputs)):
+                dtype = net.library.torch_dtypes.get(result.dtype)
+                require(dtype is not None, f"the dtype {result.dtype.name} is not modelled")
+                self.outputs[result.name] = dtype
+            self.compute = model.computation(layer, net.layer_weights.get(self.name, []))
+        except RuntimeError as error:
+            raise TensorRTError(f"cannot simulate {self.name}: {error}") from error
 
 
 def _in_order(steps: list[_Step]) -> list[_Step]:

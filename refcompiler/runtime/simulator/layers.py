@@ -5,24 +5,27 @@ tests/runtime/test_simulator_against_engine.py checks each against the real engi
 """
 
 import functools
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Compute = Callable[..., Any]
+from refcompiler.runtime.simulator.models import Compute, LayerModel, require
 
-LAYERS: dict[str, tuple[str, Callable[..., Compute]]] = {}
+LAYERS: dict[str, LayerModel] = {}
 
 
 def _layer(
-    kind: str, class_name: str
+    kind: str, class_name: str, inputs: float = 1, free: str = "", **only: Collection[Any]
 ) -> Callable[[Callable[..., Compute]], Callable[..., Compute]]:
+    """Register a kind of layer. `LayerModel` explains the arguments."""
+
     def register(prepare: Callable[..., Compute]) -> Callable[..., Compute]:
-        LAYERS[kind] = class_name, prepare
+        LAYERS[kind] = LayerModel(class_name, prepare, inputs, free.split(), only)
         return prepare
 
     return register
@@ -30,11 +33,6 @@ def _layer(
 
 def _dims(mask: int) -> list[int]:
     return [dim for dim in range(mask.bit_length()) if mask >> dim & 1]
-
-
-def _require(condition: bool, what: str) -> None:
-    if not condition:
-        raise RuntimeError(what)
 
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -72,14 +70,14 @@ def _accumulate(
     return total
 
 
-@_layer("CONSTANT", "IConstantLayer")
-def constant(layer: Any, weights: Tensor) -> Compute:
-    shaped = weights.reshape(tuple(layer.shape))
+@_layer("CONSTANT", "IConstantLayer", free="shape")
+def constant(layer: Any, weights: Tensor | None) -> Compute:
+    shaped = (torch.empty(0) if weights is None else weights).reshape(tuple(layer.shape))
     return lambda: shaped
 
 
 @_layer("IDENTITY", "IIdentityLayer")
-@_layer("CAST", "ICastLayer")
+@_layer("CAST", "ICastLayer", free="to_type")
 def identity(layer: Any) -> Compute:
     return lambda x: x  # every result is then cast to the dtype that the network declares
 
@@ -115,17 +113,26 @@ _ELEMENTWISE: dict[str, Compute] = {
 }
 
 
-@_layer("ELEMENTWISE", "IElementWiseLayer")
+@_layer("ELEMENTWISE", "IElementWiseLayer", inputs=2, op=_ELEMENTWISE)
 def elementwise(layer: Any) -> Compute:
     return _ELEMENTWISE[layer.op.name]
 
 
-@_layer("UNARY", "IUnaryLayer")
+_AS_IN_TORCH = """
+    abs acos acosh asin asinh atan atanh ceil cos cosh erf exp floor isinf isnan log neg round sin
+    sinh sqrt tan
+"""
+_UNARY: dict[str, Compute] = {
+    **{name.upper(): getattr(torch, name) for name in _AS_IN_TORCH.split()},
+    "NOT": torch.logical_not,
+    "RECIP": torch.reciprocal,
+    "SIGN": lambda x: torch.where(x.isnan(), x, x.sign()),
+}
+
+
+@_layer("UNARY", "IUnaryLayer", op=_UNARY)
 def unary(layer: Any) -> Compute:
-    name = layer.op.name.lower()
-    if name == "sign":
-        return lambda x: torch.where(x.isnan(), x, x.sign())
-    return getattr(torch, {"recip": "reciprocal", "not": "logical_not"}.get(name, name))
+    return _UNARY[layer.op.name]
 
 
 _ACTIVATIONS: dict[str, Compute] = {
@@ -137,7 +144,7 @@ _ACTIVATIONS: dict[str, Compute] = {
 }
 
 
-@_layer("ACTIVATION", "IActivationLayer")
+@_layer("ACTIVATION", "IActivationLayer", free="alpha beta", type=[*_ACTIVATIONS, "HARD_SIGMOID"])
 def activation(layer: Any) -> Compute:
     if layer.type.name == "HARD_SIGMOID":
         slope, shift = layer.alpha, layer.beta
@@ -145,12 +152,17 @@ def activation(layer: Any) -> Compute:
     return _ACTIVATIONS[layer.type.name]
 
 
-@_layer("SELECT", "ISelectLayer")
+@_layer("SELECT", "ISelectLayer", inputs=3)
 def select(layer: Any) -> Compute:
     return torch.where
 
 
-@_layer("SHUFFLE", "IShuffleLayer")
+@_layer(
+    "SHUFFLE",
+    "IShuffleLayer",
+    inputs=2,
+    free="first_transpose reshape_dims second_transpose zero_is_placeholder",
+)
 def shuffle(layer: Any) -> Compute:
     first, second = list(layer.first_transpose), list(layer.second_transpose)
     zero_copies = layer.zero_is_placeholder
@@ -166,12 +178,13 @@ def shuffle(layer: Any) -> Compute:
     return compute
 
 
-@_layer("SLICE", "ISliceLayer")
+@_layer(
+    "SLICE", "ISliceLayer", inputs=4, free="start shape stride", mode=["STRICT_BOUNDS"], axes=[None]
+)
 def slice_(layer: Any) -> Compute:
     dynamic = {i for i in range(1, layer.num_inputs) if layer.get_input(i) is not None}
     names = enumerate(("start", "shape", "stride"), start=1)
     fixed = [None if index in dynamic else list(getattr(layer, name)) for index, name in names]
-    _require(layer.mode.name == "STRICT_BOUNDS", "only a slice within bounds can be simulated")
 
     def compute(x: Tensor, *given: Any) -> Tensor:
         parts = [
@@ -182,24 +195,34 @@ def slice_(layer: Any) -> Compute:
                 continue
             positions = start + stride * torch.arange(size)
             inside = (positions >= 0) & (positions < x.shape[dim])
-            _require(bool(inside.all()), "the slice is out of bounds")
+            require(bool(inside.all()), "the slice is out of bounds")
             x = x.index_select(dim, positions)
         return x
 
     return compute
 
 
-@_layer("CONCATENATION", "IConcatenationLayer")
+@_layer("CONCATENATION", "IConcatenationLayer", inputs=math.inf, free="axis")
 def concatenation(layer: Any) -> Compute:
     axis = layer.axis
     return lambda *parts: torch.cat(parts, axis)
 
 
-@_layer("GATHER", "IGatherLayer")
+@_layer(
+    "GATHER",
+    "IGatherLayer",
+    inputs=2,
+    free="axis",
+    mode=["DEFAULT", "ELEMENT"],
+    num_elementwise_dims=[0],
+)
 def gather(layer: Any) -> Compute:
     axis, by_element = layer.axis, layer.mode.name == "ELEMENT"
+    is_dynamic = layer.get_input(0).shape[axis] < 0
 
     def compute(x: Tensor, indices: Tensor) -> Tensor:
+        if is_dynamic:
+            require(not (indices < 0).any(), "a negative index is undefined on a dynamic axis")
         # A negative index counts from the end, and one out of bounds reads zero.
         size, padded = x.shape[axis], x
         indices = torch.where(indices < 0, indices + size, indices).long()
@@ -215,17 +238,22 @@ def gather(layer: Any) -> Compute:
     return compute
 
 
-@_layer("SCATTER", "IScatterLayer")
+@_layer("SCATTER", "IScatterLayer", inputs=3, free="axis", mode=["ND"])
 def scatter(layer: Any) -> Compute:
-    _require(layer.mode.name == "ND", "only an ND scatter can be simulated")
     return lambda x, indices, updates: x.index_put(indices.unbind(-1), updates)
 
 
-@_layer("RESIZE", "IResizeLayer")
+@_layer(
+    "RESIZE",
+    "IResizeLayer",
+    free="scales cubic_coeff exclude_outside",
+    shape=[None],
+    resize_mode=["NEAREST"],
+    coordinate_transformation=["ASYMMETRIC"],
+    nearest_rounding=["FLOOR"],
+    selector_for_single_pixel=["FORMULA"],
+)
 def resize(layer: Any) -> Compute:
-    rules = layer.resize_mode, layer.coordinate_transformation, layer.nearest_rounding
-    plain = [rule.name for rule in rules] == ["NEAREST", "ASYMMETRIC", "FLOOR"]
-    _require(plain and layer.num_inputs == 1, "only a plain nearest resize can be simulated")
     scales = list(layer.scales)
 
     def compute(x: Tensor) -> Tensor:
@@ -236,10 +264,18 @@ def resize(layer: Any) -> Compute:
     return compute
 
 
-@_layer("FILL", "IFillLayer")
+@_layer("FILL", "IFillLayer", inputs=3, free="shape alpha beta to_type", operation=["LINSPACE"])
 def fill(layer: Any) -> Compute:
-    _require(layer.operation.name == "LINSPACE", "only a LINSPACE fill can be simulated")
-    return lambda sizes, start, step: start + step * torch.arange(sizes.item())
+    fixed: list[Any] = [layer.shape, layer.alpha, [layer.beta]]
+
+    def compute(*given: Any) -> Tensor:
+        pairs = itertools.zip_longest(fixed, given)
+        sizes, start, steps = (setting if x is None else x.tolist() for setting, x in pairs)
+        dtype = torch.float64 if isinstance(start + steps[0], float) else torch.int64
+        ramps = [step * torch.arange(n, dtype=dtype) for n, step in zip(sizes, steps, strict=True)]
+        return start + sum(torch.meshgrid(ramps, indexing="ij"))
+
+    return compute
 
 
 def _skipping_nan(x: Tensor, neutral: float) -> Tensor:
@@ -255,13 +291,13 @@ _REDUCTIONS: dict[str, Compute] = {
 }
 
 
-@_layer("REDUCE", "IReduceLayer")
+@_layer("REDUCE", "IReduceLayer", free="axes keep_dims", op=_REDUCTIONS)
 def reduce(layer: Any) -> Compute:
     function, dims, keep = _REDUCTIONS[layer.op.name], _dims(layer.axes), layer.keep_dims
     return lambda x: function(x, dims, keep)
 
 
-@_layer("TOPK", "ITopKLayer")
+@_layer("TOPK", "ITopKLayer", inputs=2, free="axes k indices_type", op=["MAX", "MIN"])
 def topk(layer: Any) -> Compute:
     [dim], largest, fixed = _dims(layer.axes), layer.op.name == "MAX", layer.k
 
@@ -273,21 +309,26 @@ def topk(layer: Any) -> Compute:
     return compute
 
 
-@_layer("CUMULATIVE", "ICumulativeLayer")
+@_layer("CUMULATIVE", "ICumulativeLayer", inputs=2, op=["SUM"], exclusive=[False], reverse=[False])
 def cumulative(layer: Any) -> Compute:
-    _require(not (layer.exclusive or layer.reverse), "only a plain running sum can be simulated")
     return lambda x, axis: x.cumsum(int(axis))
 
 
-@_layer("SOFTMAX", "ISoftMaxLayer")
+@_layer("SOFTMAX", "ISoftMaxLayer", free="axes")
 def softmax(layer: Any) -> Compute:
     [dim] = _dims(layer.axes)
     return lambda x: x.float().softmax(dim)
 
 
-@_layer("NORMALIZATION", "INormalizationLayer")
+@_layer(
+    "NORMALIZATION",
+    "INormalizationLayer",
+    inputs=3,
+    free="axes epsilon is_v2",
+    num_groups=[1],
+    compute_precision=["FLOAT"],
+)
 def normalization(layer: Any) -> Compute:
-    _require(layer.num_groups == 1, "only a normalization without groups can be simulated")
     dims, epsilon = _dims(layer.axes), layer.epsilon
 
     def compute(x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
@@ -298,7 +339,10 @@ def normalization(layer: Any) -> Compute:
     return compute
 
 
-@_layer("MATRIX_MULTIPLY", "IMatrixMultiplyLayer")
+_OF_MATRICES = ["NONE", "TRANSPOSE"]
+
+
+@_layer("MATRIX_MULTIPLY", "IMatrixMultiplyLayer", inputs=2, op0=_OF_MATRICES, op1=_OF_MATRICES)
 def matrix_multiply(layer: Any) -> Compute:
     transposed = [op.name == "TRANSPOSE" for op in (layer.op0, layer.op1)]
 
@@ -312,21 +356,35 @@ def matrix_multiply(layer: Any) -> Compute:
     return compute
 
 
+_WINDOW = "stride_nd padding_nd pre_padding post_padding"
+_FILTER = f"{_WINDOW} kernel_size_nd dilation_nd num_groups num_output_maps"
+_EXPLICIT = ["EXPLICIT_ROUND_DOWN"]
+
+
 def _padding(layer: Any) -> list[int]:
     """In the order that `F.pad` takes."""
-    _require(layer.padding_mode.name == "EXPLICIT_ROUND_DOWN", "only explicit padding is simulated")
     pairs = zip(layer.pre_padding, layer.post_padding, strict=True)
     return [size for pair in reversed(list(pairs)) for size in pair]
 
 
-@_layer("CONVOLUTION", "IConvolutionLayer")
-def convolution(layer: Any, kernel: Tensor | None = None, bias: Tensor | None = None) -> Compute:
+def _with_weights(convolve: Compute, kernel: Tensor | None, bias: Tensor | None) -> Compute:
+    """Give `convolve` its kernel, and add the bias. An input of the layer replaces either."""
+
+    def compute(x: Tensor, taps: Tensor | None = None, shift: Tensor | None = None) -> Tensor:
+        result = convolve(x, kernel if taps is None else taps)
+        shift = bias if shift is None else shift
+        return result if shift is None else result + shift.float().view(-1, *[1] * (x.dim() - 2))
+
+    return compute
+
+
+@_layer("CONVOLUTION", "IConvolutionLayer", inputs=3, free=_FILTER, padding_mode=_EXPLICIT)
+def convolution(layer: Any, kernel: Tensor | None, bias: Tensor | None) -> Compute:
     window, padding, maps = tuple(layer.kernel_size_nd), _padding(layer), layer.num_output_maps
     stride, dilation, groups = tuple(layer.stride_nd), tuple(layer.dilation_nd), layer.num_groups
     convolve = {2: F.conv2d, 3: F.conv3d}[len(window)]
 
-    def compute(x: Tensor, given: Tensor | None = kernel) -> Tensor:
-        assert given is not None
+    def compute(x: Tensor, given: Tensor) -> Tensor:
         weight = _as_tf32(given.reshape(maps, -1, *window))
         grouped = F.pad(_as_tf32(x), padding).unflatten(1, (groups, -1))
 
@@ -334,20 +392,18 @@ def convolution(layer: Any, kernel: Tensor | None = None, bias: Tensor | None = 
             channels = grouped[:, :, part].flatten(1, 2)
             return convolve(channels, weight[:, part], None, stride, 0, dilation, groups)
 
-        result = _accumulate(over, weight.shape[1], math.prod(window), x.dtype)
-        return result if bias is None else result + bias.float().view(-1, *[1] * len(window))
+        return _accumulate(over, weight.shape[1], math.prod(window), x.dtype)
 
-    return compute
+    return _with_weights(compute, kernel, bias)
 
 
-@_layer("DECONVOLUTION", "IDeconvolutionLayer")
-def deconvolution(layer: Any, kernel: Tensor | None = None) -> Compute:
+@_layer("DECONVOLUTION", "IDeconvolutionLayer", inputs=3, free=_FILTER, padding_mode=_EXPLICIT)
+def deconvolution(layer: Any, kernel: Tensor | None, bias: Tensor | None) -> Compute:
     window, maps, groups = tuple(layer.kernel_size_nd), layer.num_output_maps, layer.num_groups
     stride, dilation, padding = tuple(layer.stride_nd), tuple(layer.dilation_nd), _padding(layer)
     convolve = {2: F.conv_transpose2d, 3: F.conv_transpose3d}[len(window)]
 
-    def compute(x: Tensor, given: Tensor | None = kernel) -> Tensor:
-        assert given is not None
+    def compute(x: Tensor, given: Tensor) -> Tensor:
         weight = _as_tf32(given.reshape(groups, -1, maps // groups, *window))
         grouped = _as_tf32(x).unflatten(1, (groups, -1))
 
@@ -358,10 +414,16 @@ def deconvolution(layer: Any, kernel: Tensor | None = None) -> Compute:
         result = _accumulate(over, weight.shape[1], math.prod(window), x.dtype)
         return F.pad(result, [-size for size in padding])
 
-    return compute
+    return _with_weights(compute, kernel, bias)
 
 
-@_layer("POOLING", "IPoolingLayer")
+@_layer(
+    "POOLING",
+    "IPoolingLayer",
+    free=f"{_WINDOW} window_size_nd average_count_excludes_padding blend_factor",
+    type=["MAX", "AVERAGE"],
+    padding_mode=_EXPLICIT,
+)
 def pooling(layer: Any) -> Compute:
     window, stride, padding = tuple(layer.window_size_nd), tuple(layer.stride_nd), _padding(layer)
     is_max, excludes_padding = layer.type.name == "MAX", layer.average_count_excludes_padding
