@@ -100,6 +100,21 @@ def has_kernel(op: OpOverload, dispatch_key: str | None = None) -> bool:
     return _C._dispatch_has_kernel_for_dispatch_key(op.name(), dispatch_key)
 
 
+def ops_that_write_lists() -> Iterator[tuple[OpOverload, list[int]]]:
+    """Each ATen op that writes to a positional list of tensors, and the places of such lists."""
+    for declared in _C._jit_get_all_schemas():
+        places = [
+            place
+            for place, x in enumerate(declared.arguments)
+            if x.is_write and not x.kwarg_only and str(x.type) == "List[Tensor]"
+        ]
+        namespace, _, name = declared.name.partition("::")
+        if places and namespace == "aten":
+            op = getattr(getattr(torch.ops.aten, name), declared.overload_name or "default")
+            if has_kernel(op):  # TorchScript's list methods have none
+                yield op, places
+
+
 def unwrap_custom_op(op: Any) -> Any:
     """The overload behind a `torch.library.custom_op` function. Anything else is returned as is."""
     return getattr(op, "_opoverload", op)

@@ -2,15 +2,17 @@
 
 A weight's checksum decides. On a GPU that is too slow to take on each call, so the weight's storage
 is marked copy-on-write. PyTorch clears that mark whenever it hands out a writable pointer: to an
-in-place op, through `.data`, to a fused optimizer or to a Triton kernel. Only a weight without its
-mark is summed again. Version counters would miss all of these writers but the first.
+in-place op, through `.data`, to a batch norm or to a Triton kernel. Only a weight without its mark
+is summed again. Version counters would miss all of these writers but the first.
 """
 
 import contextlib
+import functools
 import threading
 import weakref
 import zlib
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -57,6 +59,7 @@ class WeightGuard:
         marked = set()
         for weight in weights:
             if weight.device.type in MARKED_DEVICES and not torch_compat.is_copy_on_write(weight):
+                _unmark_before_list_ops()
                 with contextlib.suppress(RuntimeError):  # memory that another library owns
                     torch_compat.mark_copy_on_write(weight)
                     marked.add(torch_compat.storage_address(weight))
@@ -68,6 +71,28 @@ class WeightGuard:
     def suspect(self, addresses: set[int]) -> None:
         """Sum the weights at these addresses again, although they are marked."""
         self._remarked |= addresses.intersection(self._addresses)
+
+
+@functools.cache
+def _unmark_before_list_ops() -> torch.library.Library:
+    """Make every op that writes to a list of tensors ask for write access, as all other ops do.
+
+    On CUDA the kernels of `_foreach_mul_`, the fused optimizers and their like take read-only
+    pointers, and write through them. The cache keeps the library, and so its kernels, alive.
+    """
+
+    def unmark(op: Any, places: list[int], keys: Any, *args: Any, **kwargs: Any) -> Any:
+        for place in places:
+            for tensor in filter(torch_compat.is_copy_on_write, args[place]):
+                tensor.data_ptr()
+        return op.redispatch(keys.remove(torch.DispatchKey.BackendSelect), *args, **kwargs)
+
+    library = torch.library.Library("aten", "IMPL")
+    for op, places in torch_compat.ops_that_write_lists():
+        kernel = torch.compiler.disable(functools.partial(unmark, op, places))
+        # Each call passes this dispatch key just before its device's kernel.
+        library.impl(op, kernel, "BackendSelect", with_keyset=True)
+    return library
 
 
 def _places(weights: Sequence[torch.Tensor]) -> tuple[list[int], list[int]]:

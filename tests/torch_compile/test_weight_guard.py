@@ -104,6 +104,15 @@ def test_a_pointer_that_is_only_read_costs_one_checksum_and_no_rebuild(marked):
     assert list(map(id, marked)) == [id(weights[1])]
 
 
+def test_an_op_on_lists_unmarks_what_it_writes_and_no_more(marked):
+    written, read = torch.ones(3, device=DEVICE), torch.ones(3, device=DEVICE)
+    guard = WeightGuard([written, read])
+    marked.clear()
+    torch._foreach_add_([written.data], [read], alpha=2)
+    assert (guard.changed([written, read]), written.tolist()) == ({0}, [3, 3, 3])
+    assert list(map(id, marked)) == [id(written)]
+
+
 def test_one_guard_does_not_hide_a_write_from_another(marked):
     weights = [torch.ones(3, device=DEVICE)]
     first = WeightGuard(weights)
