@@ -187,5 +187,5 @@ def _order(example: torch.Tensor, strides: Sequence[int]) -> list[int]:
     return sorted(range(example.dim()), key=lambda dim: (-strides[dim], is_one[dim]))
 
 
-def _permuted(like: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+def _permuted(like: torch.Tensor, order: list[int]) -> torch.Tensor:
     return torch.empty_permuted(like.shape, order, dtype=like.dtype, device=like.device)

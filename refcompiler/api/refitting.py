@@ -64,7 +64,10 @@ def _example(
     spec: InputSpec, signature: Signature, strides: list[int] | None, is_exported: bool
 ) -> Any:
     # Sizes are traced as at least 2, and those that are tied must agree in the trace too.
-    ranges = {s: r._replace(opt=min(max(r.opt, 2), r.max)) for s, r in signature.ranges.items()}
+    ranges = {
+        symbol: symbols.Range(least, min(max(opt, 2), most), most)
+        for symbol, (least, opt, most) in signature.ranges.items()
+    }
     low, usual, high = symbols.profile(spec.sizes, ranges)
     if spec.dtype is None:
         if spec.sizes and not is_exported:
