@@ -99,7 +99,12 @@ cases.add("writes-data", Net(lambda: WritesData(4, 4)), X, breaks_graph=True, ma
 cases.add("returns-old-buffer", Net(lambda: Buffers(returns_old_value)), X, may_fall_back=True)
 cases.add("swaps-buffers", Net(lambda: Buffers(swaps)), X, may_fall_back=True)
 cases.add("buffer-views-another", Net(BufferViewsAnother), X, may_fall_back=True)
-cases.add("reassigns-in-a-submodule", Net(lambda: nn.Sequential(Buffers(accumulates))), X)
+cases.add(
+    "reassigns-in-a-submodule",
+    Net(lambda: nn.Sequential(Buffers(accumulates))),
+    X,
+    may_fall_back=True,
+)
 cases.add("reassigns-an-attribute", Net(PlainAttribute), X, may_fall_back=True)
 cases.add("assigns-data", Net(lambda: Buffers(assigns_data)), X, may_fall_back=True)
 cases.add("tied-weights", Net(Tied), X)

@@ -31,6 +31,7 @@ _STATISTICS = {
 _COMMON = ops.family(
     "add_ sub_ mul_ div_ relu_ silu_ hardswish_ hardsigmoid_ hardtanh_ leaky_relu_"
 )
+_ACCUMULATING = (aten.cumsum.out, aten.cumprod.out)
 _REPOINTING = ops.family("set_ set_data")
 
 
@@ -64,6 +65,7 @@ def functionalize(source: Graph, tracer: SubgraphTracer, settings: Settings) -> 
     for node in list(source.nodes):
         _replace_in_place_view(node)
         _separate_views(node, tracer)
+        _accumulate_as_out(node)
     if not any(written(node) for node in source.nodes):
         source.output_node().args = ((graphs.outputs(source), ()),)
         return FunctionalGraph(source, [], [])
@@ -85,6 +87,12 @@ def _replace_in_place_view(node: Node) -> None:
         view = _out_of_place(node.target)
         if view is not None and ops.is_view(view):
             node.target = view
+
+
+def _accumulate_as_out(node: Node) -> None:
+    """Say that `cumsum(x, out=y)` adds in the dtype of `y`. torch 2.11 would cast afterwards."""
+    if node.target in _ACCUMULATING and "out" in node.kwargs and not graphs.sets_its_dtype(node):
+        node.update_kwarg("dtype", graphs.value(node.kwargs["out"]).dtype)
 
 
 def _separate_views(node: Node, tracer: SubgraphTracer) -> None:
