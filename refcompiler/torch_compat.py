@@ -31,8 +31,10 @@ from torch._ops import OperatorBase, OpOverload, OpOverloadPacket
 from torch._prims_common import make_contiguous_strides_for
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
+from torch.autograd import forward_ad
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils import _python_dispatch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._sympy import functions as sympy_functions
@@ -86,6 +88,11 @@ schema: Callable[[Any], Any] = operator.attrgetter("_schema")  # of an `OpOverlo
 def is_transformed(x: Any) -> bool:
     """Whether this is one of the wrappers that stand for a tensor inside `vmap` or `grad`."""
     return isinstance(x, torch.Tensor) and _C._functorch.is_functorch_wrapped_tensor(x)
+
+
+def is_transforming() -> bool:
+    """Whether the caller is inside `vmap`, `grad` or forward-mode differentiation."""
+    return forward_ad._current_level >= 0 or _C._are_functorch_transforms_active()
 
 
 def is_composite(op: OpOverload) -> bool:
@@ -143,9 +150,17 @@ def rename_child(module: torch.nn.Module, old: str, new: str) -> None:
     module._modules = {new if key == old else key: part for key, part in module._modules.items()}
 
 
-def weight_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
-    """The dicts that hold a module's own parameters and buffers."""
-    return module._parameters, module._buffers
+def tables_of(module: torch.nn.Module) -> tuple[list[dict[str, Any]], list[Any]]:
+    """The dicts that hold a module's parameters, buffers and children; and its forward hooks."""
+    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    return [module._parameters, module._buffers, module._modules], hooks
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """Run real ops in the middle of a trace, without recording them."""
+    with _C.DisableTorchFunction(), _python_dispatch._disable_current_modes():
+        yield
 
 
 @contextlib.contextmanager
@@ -166,16 +181,6 @@ def is_transform(target: Any) -> bool:
         or name.endswith("_dual_level")
         or target is torch.autograd.grad
     )
-
-
-def leaves_with_paths(nest: Any) -> list[tuple[Any, Any]]:
-    """Like `tree_leaves_with_path`, but a container whose parts have no names is a leaf."""
-
-    def is_leaf(x: Any) -> bool:
-        kind = pytree.SUPPORTED_NODES.get(pytree._get_node_type(x))
-        return kind is None or kind.flatten_with_keys_fn is None
-
-    return pytree.tree_leaves_with_path(nest, is_leaf)
 
 
 def codegen_of(graph: Graph) -> Any:

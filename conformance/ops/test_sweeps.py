@@ -45,6 +45,8 @@ TAKES_ENUMS = "grid_sampler"  # eager does not check that the number names a mod
 # PyTorch's own tracing or decompositions give these another dtype or other aliases than eager.
 TRACED_IN_OTHER_DTYPES = r"binary_cross_entropy$|huber|\.soft_margin|select_scatter|^index_fill"
 TRACED_WITH_OTHER_ALIASES = "channel_shuffle|dropout"
+# With `max_norm`, eager on CUDA takes a weight's row stride for its width.
+RENORMALISES = ("nn.functional.embedding", "nn.functional.embedding_bag")
 # Ops that few models use, and ops that are slow to compile and have templates of their own.
 RARE = (
     r"^_[a-z]|^special|gamma|_copy$|_loss$|^[dhv](stack|split)|^index_reduce|^linalg.(vand|multi)"
@@ -152,6 +154,7 @@ def make(op_names, sweep, case_id, device, training=False):
         op: INDEX[op]
         for op in op_names
         if not (sweep.left_out and re.search(sweep.left_out, op))
+        and not (device.type == "cuda" and sweep is AXES["layouts"] and op in RENORMALISES)
         and (not sweep.kinds or type(opinfo.database().get(op)).__name__ in sweep.kinds)
     }
     return bundles.bundle(names, sweep.variations, observer_for, case_id, device, training)

@@ -102,8 +102,7 @@ def _configure(config: Any, library: Library, settings: Settings) -> None:
     if settings.disable_tf32:
         config.clear_flag(trt.BuilderFlag.TF32)
     if library.is_rtx:
-        # Without this, an engine may allocate as it runs, which no CUDA graph can capture.
-        config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
+        # REQUIRE_USER_ALLOCATION stays off: with it, version 1.6 crashes on dynamic shapes.
         if _is_turing(settings.device):  # the default target is Ampere and later
             config.num_compute_capabilities = 1
             accepted = config.set_compute_capability(trt.ComputeCapability.SM75, 0)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import sympy
-from torch.fx import Graph
+from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from refcompiler.errors import OptionError
@@ -83,7 +83,8 @@ def extract_guards(graph: Graph, shape_env: ShapeEnv | None) -> list[sympy.Basic
 def allow_ones(guards: Iterable[sympy.Basic], graph: Graph) -> list[sympy.Basic]:
     """Relax the guards that exist only because PyTorch traces dynamic sizes as at least 2.
 
-    Such a graph holds for a size of 1 too, unless it squeezes that dimension.
+    Such a graph holds for a size of 1 too, unless it squeezes that dimension, or slices it by
+    more than it then has.
     """
     kept = []
     for guard in guards:
@@ -100,7 +101,29 @@ def allow_ones(guards: Iterable[sympy.Basic], graph: Graph) -> list[sympy.Basic]
             sizes = [shape[dim] for dim in dims] if shape else []
             if not symbols.depends_on_data(sizes):
                 kept += [sympy.Ne(size, 1) for size in symbols.expressions_in(sizes)]
+        elif node.target is aten.slice.Tensor:
+            kept += _sizes_too_short_for(node)
     return [guard for guard in kept if guard.free_symbols]
+
+
+def _sizes_too_short_for(node: Node) -> list[sympy.Basic]:
+    """Guards against a size of 0 or 1, where that clamps a slice that was traced unclamped."""
+    x, dim, *bounds = graphs.value(list(graphs.arguments(node).values()))
+    size = symbols.expression(x.shape[dim])
+    if size.is_Integer or symbols.depends_on_data([x, bounds]):
+        return []
+
+    def is_wrong_at(length: int) -> bool:
+        numbers = [
+            None if n is None else symbols.expression(n).xreplace({size: sympy.Integer(length)})
+            for n in (graphs.value(node).shape[dim], *bounds)
+        ]
+        traced, *parts = numbers
+        is_known = all(n is None or n.is_Integer for n in numbers)
+        return is_known and traced != len(range(length)[slice(*parts)])
+
+    # PyTorch declares each size positive, so SymPy would simplify `size != 0` to True.
+    return [sympy.Ne(size, length, evaluate=False) for length in (0, 1) if is_wrong_at(length)]
 
 
 def buildable(

@@ -10,34 +10,38 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 
 from refcompiler import torch_compat
 from refcompiler.errors import ExportError, warn
+from refcompiler.export.attributes import Snapshot
 from refcompiler.ir import graphs
+from refcompiler.options import limits
 from refcompiler.torch_compat import pytree
 
 _DATA: Any = torch.Tensor.data
-_BOOKKEEPING = vars(nn.Module()).keys()
-_VALUES = (torch.Tensor, int, float, str)
 
 
 @contextlib.contextmanager
 def recorded(model: nn.Module) -> Iterator[None]:
     """Within this block, a call of the model keeps its state by in-place ops."""
     recorder = _Recorder()
-    with (
-        model.register_forward_pre_hook(recorder.begin, prepend=True, with_kwargs=True),
-        model.register_forward_hook(recorder.end, with_kwargs=True),
-        torch_compat.export_ignores_assignments(),
-        recorder,
-    ):
-        yield
+    try:
+        with (
+            model.register_forward_pre_hook(recorder.begin, prepend=True, with_kwargs=True),
+            model.register_forward_hook(recorder.end, with_kwargs=True),
+            torch_compat.export_ignores_assignments(),
+            recorder,
+        ):
+            yield
+    finally:
+        recorder.undo()
     if recorder.lost:
         warn(
-            f"forward changes {', '.join(recorder.lost[:3])}, but a compiled module keeps only "
-            "tensors of a fixed shape between calls: each starts from the present value. "
-            "If the result depends on that, use a buffer, or ir='torch_compile'"
+            f"forward changes {', '.join([*dict.fromkeys(recorder.lost)][:3])}, but a compiled "
+            "module does not: it keeps only the model's tensors, of fixed shape and dtype, from "
+            "call to call. If that matters, use ir='torch_compile'"
         )
 
 
@@ -45,6 +49,9 @@ class _Recorder(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.lost: list[str] = []  # the changes that the graph does not make
+        self._before: Snapshot | None = None
+        # Export fakes parameters and buffers, but really writes to any other tensor that it meets.
+        self._real: dict[int, tuple[torch.Tensor, int, torch.Tensor]] = {}
         self._depth = 0  # a model may call itself
         self._read: dict[int, torch.Tensor] = {}  # by id; holding them keeps their ids unique
         self._repointed: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # after `old.data = new`
@@ -55,11 +62,18 @@ class _Recorder(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():  # as for the branches of `torch.cond`
             return func(*args, **kwargs)
+        if (tracing := get_proxy_mode()) is not None:  # stop a runaway model at the limit
+            nodes = len(tracing.tracer.graph.nodes)
+            limits.check(nodes, limits.MAX_NODES, "the graph's count of nodes")
         if func == _DATA.__set__ and self._depth:
             self._repointed[id(args[0])] = args[0], self._current(args[1])
             return None
         if self._repointed:
             args, kwargs = self._current((args, kwargs))
+        for x in graphs.tensors_in((args, kwargs)) if self._depth else ():
+            if id(x) not in self._real and _is_real(x):
+                with torch_compat.untraced():
+                    self._real[id(x)] = x, torch_compat.version_of(x), x.detach().clone()
         result = args[0].detach() if func == _DATA.__get__ else func(*args, **kwargs)
         if getattr(func, "__name__", "") != "__get__" or torch.is_tensor(result):
             self._note_read((args, kwargs))
@@ -78,22 +92,24 @@ class _Recorder(TorchFunctionMode):
         self._depth += 1
         if self._depth == 1:
             self._read.clear()  # export has been through the weights
-            self._tables = [(table, dict(table)) for _, table in _tables(model)]
-            self._before = _values(model, args, kwargs)
+            self._arguments = Snapshot(args=args, kwargs=kwargs)
+            self._before = Snapshot(self=model)
 
     def end(self, model: nn.Module, args: Any, kwargs: Any, outputs: Any) -> Any:
         """Copy each reassigned tensor's new value into the old tensor, and undo the assignment."""
         if self._depth > 1:
             self._depth -= 1
             return None
-        before, after = self._before, self._current(_values(model, args, kwargs))
+        assert self._before is not None
+        self.lost += _changes(self._arguments.values, self._values(args=args, kwargs=kwargs))
+        before, after = self._before.values, self._values(self=model)
+        changed = {name: after.get(name) for name in _changes(before, after)}
+        # A recurrent layer lists its parameters again when they are replaced by fake ones.
         weights = {id(x) for x in model.parameters()}
-        for table, content in self._tables:
-            table.clear()
-            table.update(content)
-        changed = {name: new for name, new in after.items() if _differs(before.get(name), new)}
+        kept = {id(x) for name, x in after.items() if name not in changed}
         outputs = self._current(outputs) if self._repointed else outputs
-        self._depth, self._repointed = 0, {}
+        self._before.restore()
+        self._depth, self._repointed, self._before = 0, {}, None
         self._note_read((outputs, changed))
         updates = {}
         for name, new in changed.items():
@@ -108,11 +124,29 @@ class _Recorder(TorchFunctionMode):
                     f"{list(new.shape)}, and a compiled module's state has a fixed shape; "
                     "allocate it whole, or use ir='torch_compile'"
                 )
-            elif (old.dtype, old.device) != (new.dtype, new.device) or name[:5] != "self.":
-                self.lost.append(name)
+            elif (old.dtype, old.device) != (new.dtype, new.device):
+                self.lost.append(f"the dtype or device of {name}")
+            elif id(old) in kept:
+                self.lost.append(f"{name}, whose old tensor has another name too")
             else:
                 updates[old] = new
         return _commit(updates, outputs) if updates else outputs
+
+    def _values(self, /, **roots: Any) -> dict[str, Any]:
+        return self._current(Snapshot(**roots).values)
+
+    def undo(self) -> None:
+        """Leave the model as it was, even if tracing failed."""
+        if self._before is not None:
+            self._before.restore()
+        for tensor, version, content in reversed(self._real.values()):
+            if torch_compat.version_of(tensor) != version and tensor.shape == content.shape:
+                tensor.detach().copy_(content)
+
+
+def _is_real(x: torch.Tensor) -> bool:
+    is_plain = type(x) in (torch.Tensor, nn.Parameter) and not torch_compat.is_transformed(x)
+    return is_plain and not x.is_inference()
 
 
 def _commit(updates: Mapping[torch.Tensor, torch.Tensor], outputs: Any) -> Any:
@@ -127,25 +161,8 @@ def _commit(updates: Mapping[torch.Tensor, torch.Tensor], outputs: Any) -> Any:
     return outputs
 
 
-def _tables(model: nn.Module) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each dict that holds attributes of the model or of a submodule, with that module's path."""
-    for path, module in model.named_modules(prefix="self"):
-        for table in (vars(module), *torch_compat.weight_tables(module)):
-            yield path, table
+def _changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    def differs(old: Any, new: Any) -> bool:
+        return old is not new and (torch.is_tensor(old) or torch.is_tensor(new) or old != new)
 
-
-def _values(model: nn.Module, args: Any, kwargs: Any) -> dict[str, Any]:
-    """Every tensor, number and string that the model or its arguments hold, by its Python name."""
-    nests = {"args": args, "kwargs": kwargs}
-    for path, table in _tables(model):
-        nests.update({f"{path}.{key}": x for key, x in table.items() if key not in _BOOKKEEPING})
-    return {
-        name + pytree.keystr(path): leaf
-        for name, nest in nests.items()
-        for path, leaf in torch_compat.leaves_with_paths(nest)
-        if isinstance(leaf, _VALUES)
-    }
-
-
-def _differs(old: Any, new: Any) -> bool:
-    return old is not new and (torch.is_tensor(old) or torch.is_tensor(new) or old != new)
+    return [name for name in {**before, **after} if differs(before.get(name), after.get(name))]

@@ -100,9 +100,13 @@ def export(module: nn.Module, examples: Examples, device: torch.device | None) -
 
 
 def _check_values(module: nn.Module, inputs: list[Any]) -> None:
+    if isinstance(module, torch.jit.ScriptModule):
+        raise ExportError("a TorchScript module cannot be exported; give the module it came from")
     for name, weight in itertools.chain(module.named_parameters(), module.named_buffers()):
         if nn.parameter.is_lazy(weight):
             raise ExportError(f"{name} is lazy, and has no values yet; call the model once first")
+        if _overrides_functions(type(weight)):
+            raise ExportError(f"{name} has a __torch_function__, which export would ignore")
         if weight.is_meta:
             raise ExportError(f"{name} is on the meta device, so it has no values; load it first")
     for example in graphs.tensors_in(inputs):
@@ -110,6 +114,13 @@ def _check_values(module: nn.Module, inputs: list[Any]) -> None:
             raise OptionError(
                 "an example input is a meta, nested or sparse tensor; give a dense one, or an Input"
             )
+
+
+def _overrides_functions(kind: type) -> bool:
+    """Whether a tensor class has its own `__torch_function__`, and export cannot take it apart."""
+    method = inspect.getattr_static(kind, "__torch_function__")
+    defaults = [vars(base)["__torch_function__"] for base in (torch.Tensor, nn.Parameter)]
+    return method not in defaults and not hasattr(kind, "__tensor_flatten__")
 
 
 def _naming_keywords(module: nn.Module, examples: Examples) -> nn.Module:

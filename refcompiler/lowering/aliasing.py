@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 
+import sympy
 import torch
 from torch.fx import Graph, Node
 
@@ -62,7 +63,12 @@ def pin_strides(signature: Signature, graph: Graph, tracer: SubgraphTracer) -> S
 
     In `x + x.contiguous().relu_()`, the write reaches `x` only if `x` is contiguous.
     """
-    pending = [node.all_input_nodes[0] for node in _deciding_views(graph, tracer)]
+    views = list(_deciding_views(graph, tracer))
+    pending = [node.all_input_nodes[0] for node in views]
+    # What was traced as a copy may be a view once a dimension has size 1.
+    copied = graphs.value([node.all_input_nodes[0] for node in views if not tracer.viewed(node)])
+    sizes = [x for x in symbols.expressions_in(copied) if x.free_symbols <= signature.ranges.keys()]
+    guards = dict.fromkeys([*signature.guards, *(sympy.Ne(x, 1) for x in sizes if x.free_symbols)])
     deciding = set()
     while pending:
         if (node := pending.pop()) not in deciding and node.target not in _CONTIGUOUS:
@@ -74,7 +80,7 @@ def pin_strides(signature: Signature, graph: Graph, tracer: SubgraphTracer) -> S
         else spec
         for spec, node in zip(signature.specs, graphs.placeholders(graph), strict=True)
     ]
-    return dataclasses.replace(signature, specs=tuple(specs))
+    return dataclasses.replace(signature, specs=tuple(specs), guards=tuple(guards))
 
 
 def _deciding_views(graph: Graph, tracer: SubgraphTracer) -> Iterator[Node]:

@@ -66,6 +66,7 @@ def functionalize(source: Graph, tracer: SubgraphTracer, settings: Settings) -> 
         _replace_in_place_view(node)
         _separate_views(node, tracer)
         _accumulate_as_out(node)
+        _drop_false_write(node)
     if not any(written(node) for node in source.nodes):
         source.output_node().args = ((graphs.outputs(source), ()),)
         return FunctionalGraph(source, [], [])
@@ -93,6 +94,15 @@ def _accumulate_as_out(node: Node) -> None:
     """Say that `cumsum(x, out=y)` adds in the dtype of `y`. torch 2.11 would cast afterwards."""
     if node.target in _ACCUMULATING and "out" in node.kwargs and not graphs.sets_its_dtype(node):
         node.update_kwarg("dtype", graphs.value(node.kwargs["out"]).dtype)
+
+
+def _drop_false_write(node: Node) -> None:
+    """This batch norm's schema says that it writes to its statistics, even when not training."""
+    if node.target is aten._native_batch_norm_legit.default:
+        given = graphs.arguments(node)
+        if not given.pop("training"):
+            node.target = aten._native_batch_norm_legit_no_training.default
+            node.args, node.kwargs = tuple(given.values()), {}
 
 
 def _separate_views(node: Node, tracer: SubgraphTracer) -> None:

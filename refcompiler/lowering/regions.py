@@ -6,6 +6,7 @@ import torch
 from torch.fx import Graph, Node
 
 from refcompiler import torch_compat
+from refcompiler.errors import ExportError
 from refcompiler.ir import graphs
 from refcompiler.ir.ops import aten
 from refcompiler.lowering import subgraphs
@@ -25,6 +26,7 @@ def apply_autocast(source: Graph, tracer: SubgraphTracer, device: torch.device) 
         elif torch_compat.has_kernel(op, key):
             # Each of autocast's policies amounts to casting the operands to the result's dtype.
             wanted = graphs.tensors_in(graphs.value(node))[0].dtype
+            _check_dtype(node, wanted, tracer, device)
             operands = {
                 operand: _cast(graph, copies[operand], wanted, node, tracer)
                 for operand in node.all_input_nodes
@@ -36,6 +38,19 @@ def apply_autocast(source: Graph, tracer: SubgraphTracer, device: torch.device) 
         else:
             copies[node] = graphs.copy_node(graph, node, copies)
     return graph
+
+
+def _check_dtype(
+    node: Node, recorded: torch.dtype, tracer: SubgraphTracer, device: torch.device
+) -> None:
+    region = torch.autocast(device.type, node.meta[graphs.AUTOCAST], cache_enabled=False)
+    with tracer.unguarded(), region:
+        result = subgraphs.call(node)(*graphs.value(node.all_input_nodes))
+    if (actual := graphs.tensors_in(result)[0].dtype) != recorded:
+        raise ExportError(
+            f"{graphs.describe(node)} gives {actual} under autocast, but was exported as "
+            f"{recorded}. Export with strict=False, which records autocast's dtypes"
+        )
 
 
 def _cast(

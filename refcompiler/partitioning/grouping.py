@@ -11,9 +11,14 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 
 from torch.fx import Node
 
-from refcompiler.ir import graphs
+from refcompiler.ir import graphs, ops
 
 Dependencies = Mapping[Node, Sequence[Node]]
+
+# TensorRT's build time is quadratic in the length of a chain of writes to one tensor. A write
+# to one index, or through a mask, is a `where` by now.
+MAX_CHAINED_WRITES = 64
+_WRITES = ops.family("slice_scatter index_put where")
 
 
 def dependencies(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
@@ -66,6 +71,23 @@ def alternating_runs(waits: Dependencies, accelerated: Container[Node]) -> list[
         return sum(run[0] in accelerated for run in found), len(found)
 
     return min(runs(True), runs(False), key=cost)
+
+
+def cut_long_chains(group: Sequence[Node]) -> list[list[Node]]:
+    """Cut a group, which is in running order, wherever a chain of writes grows too long."""
+    pieces: list[list[Node]] = [[]]
+    piece_of: dict[Node, list[Node]] = {}
+    lengths: dict[Node, int] = {}
+    for node in group:
+        if node.target in _WRITES:
+            lengths[node] = max(lengths.get(x, 0) for x in node.all_input_nodes) + 1
+            if lengths[node] > MAX_CHAINED_WRITES:
+                pieces.append([])
+                lengths = {node: 1}
+        source = node.all_input_nodes[0] if graphs.is_getitem(node) else node
+        piece_of[node] = piece_of.get(source, pieces[-1])
+        piece_of[node].append(node)
+    return pieces
 
 
 def largest_groups(waits: Dependencies, accelerated: Container[Node]) -> list[list[Node]]:

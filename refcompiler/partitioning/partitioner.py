@@ -81,6 +81,12 @@ def partition(graph: Graph, settings: Settings) -> tuple[GraphModule, SupportSum
         groups = grouping.largest_groups(waits, accelerated)
     else:
         groups = [group for group in groups if group[0] in accelerated]
+    if not settings.require_full_compilation:
+        groups = [
+            piece
+            for group in groups
+            for piece in (grouping.cut_long_chains(group) if group[0] in accelerated else [group])
+        ]
 
     segments = {}
 

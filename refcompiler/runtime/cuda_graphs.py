@@ -120,10 +120,14 @@ def _own_cublas_workspace() -> Iterator[None]:
 def shape_key(args: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(
         [
-            (x.shape, x.dtype, x.device) if isinstance(x, torch.Tensor) else (type(x), x)
+            (x.shape, x.dtype, x.device) if isinstance(x, torch.Tensor) else _value_key(x)
             for x in args
         ]
     )
+
+
+def _value_key(x: Any) -> tuple[type, Any]:
+    return type(x), x.hex() if isinstance(x, float) else x  # -0.0 equals 0.0, and NaN nothing
 
 
 class CudaGraphCache:

@@ -48,6 +48,7 @@ class CompiledModule(nn.Module):
         self._returns_one = convention.out_spec is not None and convention.out_spec.is_leaf()
         self.trained_weight: str | None = None
         self._has_warned = False
+        self._state_addresses = set(_addresses(convention.state))
         self._checks_strides = any(spec.strides for spec in convention.signature.specs)
         # A call that writes must not run between another's reads and writes. Under `torch.compile`
         # the buffers belong to the model, whose other graphs and shapes have modules of their own.
@@ -83,6 +84,10 @@ class CompiledModule(nn.Module):
         assert convention.call is not None
         inputs = convention.call.flatten(args, kwargs)
         key = self.check(inputs)
+        if torch_compat.is_transforming():
+            raise InputError("a compiled module cannot run under vmap, grad or forward-mode AD")
+        if self._state_addresses and not self._state_addresses.isdisjoint(_addresses(inputs)):
+            raise InputError("an input shares memory with the module's own state; pass a copy")
         if convention.mutated and (pair := self.overlap(inputs)):
             written, other = (convention.signature.specs[index].name for index in pair)
             raise InputError(
@@ -194,3 +199,7 @@ class CompiledModule(nn.Module):
 
     def extra_repr(self) -> str:
         return f"executor={self.executor}, device={self.device}"
+
+
+def _addresses(values: Sequence[Any]) -> list[int]:
+    return [torch_compat.storage_address(x) for x in values if torch.is_tensor(x) and x.numel()]

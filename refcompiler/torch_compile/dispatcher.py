@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from refcompiler import torch_compat
 from refcompiler.calibration.batches import Data
 from refcompiler.errors import (
     InputError,
@@ -48,7 +49,8 @@ class _Entry:
     """What has been compiled for one set of weights: a module for each range of shapes."""
 
     guard: WeightGuard
-    owners: list[weakref.ref[torch.Tensor]]
+    # Each weight's id, and its storage. A weak reference to the tensor would stop `swap_tensors`.
+    owners: list[tuple[int, weakref.ref[torch.UntypedStorage]]]
     modules: collections.deque[CompiledModule]
     calls: int = 0
 
@@ -72,6 +74,9 @@ class Dispatcher:
         """The module for a call, and its outputs; None if PyTorch must run the call."""
         if (hook := calibration_replay.capture_hook.get()) is not None:
             hook(self, args)
+            return None
+        if torch_compat.is_transforming():
+            warn("a graph runs in PyTorch instead: it is under vmap, grad or forward-mode AD")
             return None
         try:
             return self._run(args)
@@ -215,7 +220,7 @@ class Dispatcher:
             self._invalidations.update(self._weights[i] for i in changed if entry.calls <= 2)
             entry.modules.clear()
         else:
-            self._invalidations.update(self._replaced_buffers(args))
+            self._invalidations.update(self._replaced(args))
         if unstable := [
             index for index in self._weights if self._invalidations[index] >= _MAX_INVALIDATIONS
         ]:
@@ -227,22 +232,22 @@ class Dispatcher:
         entries = self._entries
 
         def forget(_: Any) -> None:
-            # Drop the entry when one of its weights is freed, before the id can be reused.
+            # Drop the entry when one of its weights is freed.
             if (gone := entries.pop(identity, None)) is not None:
                 gone.modules.clear()
 
-        owners = [weakref.ref(weight, forget) for weight in weights]
+        owners = [(id(weight), weakref.ref(weight.untyped_storage(), forget)) for weight in weights]
         guard = WeightGuard(weights)
         self._newest = _Entry(guard, owners, collections.deque(maxlen=_MAX_SHAPE_RANGES))
         entries[identity] = self._newest
         return self._newest
 
-    def _replaced_buffers(self, args: Sequence[Any]) -> list[int]:
-        """The buffers replaced by new tensors within two calls of the last compilation."""
+    def _replaced(self, args: Sequence[Any]) -> list[int]:
+        """The weights that were given new memory within two calls of the last compilation."""
         if self._newest is None or self._newest.calls > 2:
             return []
-        owners = zip(self._weights, self._newest.owners, strict=True)
-        replaced = [(index, owner()) for index, owner in owners if owner() is not args[index]]
-        if any(isinstance(args[index], torch.nn.Parameter) for index, _ in replaced):
+        owners = list(zip(self._weights, self._newest.owners, strict=True))
+        others = [args[index] for index, (known, _) in owners if known != id(args[index])]
+        if any(isinstance(weight, torch.nn.Parameter) for weight in others):
             return []  # other parameters: this is another instance of the model
-        return [index for index, previous in replaced if previous is None]
+        return [index for index, (_, storage) in owners if storage() is None]

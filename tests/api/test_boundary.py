@@ -3,15 +3,18 @@
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
 import refcompiler
 from refcompiler import RefCompilerError, RefCompilerWarning
+from refcompiler.errors import InputError
 from refcompiler.lowering import folding
 from refcompiler.torch_compat import FakeTensorMode
 
-from ..models import Function, build
+from ..models import Function, build, ranged
 
 X = torch.linspace(-2, 2, 12).view(3, 4)
+SMALL = {"min_block_size": 1}
 
 
 def fake_linear():
@@ -88,3 +91,69 @@ def test_only_the_ops_with_a_size_past_32_bits_stay_in_pytorch():
     assert compiled(X).tolist() == [[-1]] * 3
     assert "32 bits" in refcompiler.explain(compiled)
     assert compiled.summary.segments
+
+
+class Doubling(nn.Parameter):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        result = super().__torch_function__(func, types, args, kwargs or {})
+        return result * 2 if func is torch.nn.functional.linear else result
+
+
+def test_a_weight_that_overrides_functions_is_refused():
+    model = nn.Linear(4, 2)
+    model.weight = Doubling(model.weight.detach())
+    with pytest.raises(RefCompilerError, match=r"^weight has a __torch_function__"):
+        build(model, X)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_is_refused():
+    with pytest.raises(RefCompilerError, match="TorchScript"):
+        build(torch.jit.trace(nn.Linear(4, 2), X), X)
+
+
+def tangent_of(function):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(function(forward_ad.make_dual(X, X * 2))).tangent
+
+
+@pytest.mark.parametrize("transform", [tangent_of, lambda f: torch.vmap(f)(X.expand(2, 3, 4))])
+def test_a_compiled_module_refuses_to_be_transformed(transform):
+    with pytest.raises(RefCompilerError, match="under vmap, grad or forward-mode AD"):
+        transform(build(nn.Tanh(), X))
+
+
+def test_a_tangent_survives_torch_compile():
+    compiled = torch.compile(lambda x: x.tanh(), backend="refcompiler", options=SMALL)
+    compiled(X)
+    with pytest.warns(RefCompilerWarning, match="forward-mode AD"):
+        torch.testing.assert_close(tangent_of(compiled), tangent_of(torch.tanh))
+
+
+def test_a_fixed_zero_keeps_its_sign():
+    compiled = build(lambda x, scale: 1 / (x.exp() * scale), X, 0.0)
+    assert compiled(X, 0.0).isposinf().all()
+    with pytest.raises(RefCompilerError, match=r"is -0\.0, but was fixed at 0\.0"):
+        compiled(X, -0.0)
+
+
+@pytest.mark.parametrize(
+    ("function", "size"), [(lambda x: x[1:] * 2, 0), (lambda x: torch.cat([x[-2:], x]), 1)]
+)
+def test_a_size_that_is_too_short_for_a_traced_slice_is_refused(function, size, tmp_path):
+    refcompiler.save(compiled := build(function, ranged(0, 3, 5, 4)), tmp_path / "saved")
+    for module in compiled, refcompiler.load(tmp_path / "saved", device="cpu"):
+        torch.testing.assert_close(module(X[:2]), function(X[:2]))
+        with pytest.raises(InputError):
+            module(X[:size])
+
+
+def test_a_strict_export_that_lost_autocasts_dtypes_is_refused():
+    def mixed(x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return x @ x.T
+
+    program = torch.export.export(Function(mixed), (X,), strict=True)
+    with pytest.raises(RefCompilerError, match=r"was exported as torch\.float32.*strict=False"):
+        refcompiler.compile(program)

@@ -68,6 +68,20 @@ def test_too_many_nodes(monkeypatch):
         build(conv_net(), X)
 
 
+def test_tracing_stops_at_the_limit_on_nodes(monkeypatch):
+    steps = iter(range(200))
+
+    def runaway(x):
+        for _ in steps:
+            x = x.sin()
+        return x
+
+    monkeypatch.setattr(limits, "MAX_NODES", 20)
+    with pytest.raises(RefCompilerError, match="count of nodes is 21, and the limit is 20"):
+        build(runaway, X)
+    assert next(steps) < 25
+
+
 def test_nesting_past_the_limit():
     nest, endless = X, []
     endless += [endless, endless]

@@ -52,6 +52,7 @@ AT_RISK = {
     "lost-bias": lambda x: F.linear(x, WEIGHT, BIAS).relu().mT * 3,
     "lost-second-cast": lambda x: F.linear(x, WEIGHT).half().flatten().float(),
     "lost-first-cast": lambda x: (x > 0).int().half().float(),
+    "scaled-dot-product": lambda x: x[..., :1, :] @ x[..., 1:2, :].mT * 2,
     "long-stride": lambda x: F.conv2d(x, KERNEL, stride=9),
     "deconvolution": lambda x: (
         F.conv_transpose2d(x, KERNEL.repeat(1, 1, 2, 2), stride=2, padding=1, dilation=2),

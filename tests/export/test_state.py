@@ -2,8 +2,11 @@
 
 import copy
 import pickle
+import random
 import threading
+import types
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -55,6 +58,62 @@ def test_python_state_that_is_lost_is_named_and_the_model_is_unchanged(step, nam
     with pytest.warns(RefCompilerWarning, match=f"forward changes self.0.{name},"):
         build(model, X)
     assert (model[0].count, model[0].history, model[0].cache) == (0, [], None)
+
+
+class Slotted:
+    __slots__ = ("count",)
+
+
+class Shared(nn.Module):
+    count = 0
+
+    def forward(self, x):
+        Shared.count += 1
+        return x * Shared.count
+
+
+def counter_in_a_closure():
+    seen = []
+
+    def tick():
+        seen.append(1)
+        return len(seen)
+
+    return Function(lambda x: x * tick())
+
+
+def counter_in(holder):
+    holder.count = 0
+    return Function(lambda x: counts(holder, x))
+
+
+@pytest.mark.parametrize(
+    ("make", "name"),
+    [
+        (counter_in_a_closure, r"seen\[0\]"),
+        (lambda: counter_in(Slotted()), "holder.count"),
+        (lambda: counter_in(types.SimpleNamespace()), "holder.count"),
+        (Shared, "Shared.count"),
+        (lambda: Function(lambda x: x * random.random()), "Python's random state"),
+        (lambda: Function(lambda x: x * np.random.rand()), "NumPy's random state"),
+    ],
+)
+def test_lost_state_outside_the_module_is_named(make, name):
+    with pytest.warns(RefCompilerWarning, match=f"forward changes {name},"):
+        build(make(), X)
+
+
+def test_a_plain_tensor_attribute_is_state_and_tracing_leaves_it_alone():
+    model = Stateful(lambda module, x: module.plain.add_(x) * 1)
+    compiled = build(model, X)
+    torch.testing.assert_close([compiled(X), compiled(X)], [1 + X, 1 + 2 * X])
+    assert model.plain.eq(1).all()
+
+
+def test_an_input_that_is_the_modules_own_state_is_refused():
+    compiled = build(Stateful(accumulate), X)
+    with pytest.raises(RefCompilerError, match="shares memory with the module's own state"):
+        compiled(compiled.convention.state[0][:])
 
 
 def test_a_change_to_an_arguments_container_is_named():

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from torch import fx
 
 from refcompiler import RefCompilerError
-from refcompiler.partitioning import fast_partition, global_partition
+from refcompiler.partitioning import fast_partition, global_partition, grouping
 
-from ..models import children
+from ..models import build, children
 
 aten = torch.ops.aten
 both = pytest.mark.parametrize("partition", [fast_partition, global_partition])
@@ -130,3 +130,21 @@ def test_invariants_on_random_graphs(partition, traced, block):
     assert not any("maximum" in ops for ops in summary.segments.values())
     assert sum(sizes) + len(summary.fallbacks) == len(traced.graph.nodes) - 3
     assert block > 1 or {op for op, _, _ in summary.fallbacks} <= {"maximum"}
+
+
+@pytest.mark.parametrize(
+    ("options", "engines"),
+    [({}, 3), ({"use_fast_partitioner": False}, 3), ({"require_full_compilation": True}, 1)],
+)
+@pytest.mark.parametrize("place", [lambda i: i, lambda i: slice(i, i + 1)], ids=["index", "slice"])
+def test_a_long_chain_of_writes_is_cut_into_several_engines(place, options, engines, monkeypatch):
+    def fill(x):
+        y = x.sin()
+        for i, row in enumerate(x):
+            y[place(i)] = row * i
+        return y
+
+    monkeypatch.setattr(grouping, "MAX_CHAINED_WRITES", 2)
+    compiled = build(fill, x := X.view(6, 2), **options)
+    assert (len(compiled.summary.segments), compiled.summary.fallbacks) == (engines, [])
+    torch.testing.assert_close(compiled(x), fill(x))

@@ -150,7 +150,7 @@ def test_a_lack_of_memory_is_named_and_leaves_the_module_usable():
         for _ in range(3):  # plainly, and then while capturing
             with pytest.raises(RefCompilerError, match="ran out of memory while running") as caught:
                 compiled(whole_numbers(1 << 14))
-        with pytest.raises(RefCompilerError, match="ran out of memory while moving the model"):
+        with pytest.raises(RefCompilerError, match="ran out of memory while compiling"):
             build(nn.Linear(1 << 13, 1 << 14), torch.ones(1, 1 << 13), device="cuda")
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)

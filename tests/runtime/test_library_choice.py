@@ -100,14 +100,13 @@ def test_a_stored_version_compatible_engine_may_load_its_runtime(install, monkey
 
 
 @pytest.mark.parametrize(("capability", "targets"), [((7, 5), ["SM75"]), ((9, 0), [])])
-def test_rtx_builds_for_capture_and_for_turing_if_that_is_the_gpu(capability, targets, monkeypatch):
+def test_rtx_builds_for_turing_if_that_is_the_gpu(capability, targets, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     net = translated(lambda net, x: x + 1, [X], gpu=False).net
     config = net.builder.create_builder_config()
     builder._configure(config, net.library, Settings(device=torch.device("cuda", 0)))
     indices = range(config.num_compute_capabilities)
     assert [config.get_compute_capability(index).name for index in indices] == targets
-    assert config.get_flag(net.trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
     assert net.builder.build_serialized_network(net.definition, config) is not None
 
 

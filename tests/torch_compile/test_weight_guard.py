@@ -51,6 +51,7 @@ WRITERS = {
     "one element of .data": lambda model: model[0].weight.data[1, 2].add_(5),
     "new .data": lambda model: setattr(model[0].weight, "data", model[0].weight + 1),
     "swapped .data": swapped_data,
+    "swap_tensors": lambda model: torch.utils.swap_tensors(model[0].bias, model[1].weight),
     "the storage": lambda model: model[0].weight.untyped_storage().fill_(0),
     "foreach": lambda model: torch._foreach_mul_([x.data for x in model.parameters()], 2),
     "a fused optimizer": fused_step,

@@ -22,7 +22,9 @@ def multiply(net: Network, left: Value, right: Value, transpose_right: bool = Fa
     left, right = net.accumulated(left, right)
     operations = net.trt.MatrixOperation
     second = operations.TRANSPOSE if transpose_right else operations.NONE
-    return net.layer("matrix_multiply", left, operations.NONE, right, second)
+    result = net.layer("matrix_multiply", left, operations.NONE, right, second)
+    is_dot = all(size == 1 for size in result.dims[-2:])
+    return result.fusion_barrier() if is_dot and net.needs("scaled-dot-product") else result
 
 
 @converter(aten.matmul.default, aten.mm.default, aten.bmm.default, dtypes=FLOATS, is_matmul=True)

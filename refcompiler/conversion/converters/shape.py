@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from refcompiler.conversion.network import Network
 from refcompiler.conversion.value import Operand, Size, Value
 from refcompiler.conversion.workarounds.producers import TRANSPOSE
@@ -69,6 +71,13 @@ def slice_(net: Network, x: Value, dim: int, start: "Size | None", end: Any, ste
     return x.narrow(dim, net.maximum(first, 0), net.shape[dim], step)
 
 
+def _slice_tables(size: int, count: int, first: int, step: int) -> list[torch.Tensor]:
+    """For each place along a dimension: whether a slice covers it, and with which element."""
+    picks = torch.full((size,), -1)
+    picks[first::step][:count] = torch.arange(count)
+    return [picks >= 0, picks.clamp(min=0)]
+
+
 @converter(aten.slice_scatter.default)
 def slice_scatter(
     net: Network, x: Value, source: Value, dim: int, start: "Size | None", end: Any, step: Size
@@ -76,10 +85,17 @@ def slice_scatter(
     """Stretch the source to the whole dimension, and select from it where the slice lies."""
     dim %= x.rank
     first = net.maximum(0 if start is None else _position(net, start, x.shape[dim]), 0)
-    offsets = net.iota(x.shape[dim]) - first
-    picks = offsets // step
-    inside = (offsets > -1) & (picks < source.shape[dim]) & (picks * step).equals(offsets)
-    stretched = source.to(net.dtype).take(net.where(inside, picks, 0), dim)
+    size, count = x.shape[dim], source.shape[dim]
+    fixed = [n for n in (size, count, first, step) if isinstance(n, int)]
+    if len(fixed) == 4:
+        # TensorRT would fold the arithmetic below too, but takes long over it.
+        inside, picks = (Value(net, table) for table in _slice_tables(*fixed))
+    else:
+        offsets = net.iota(size) - first
+        picks = offsets // step
+        inside = (offsets > -1) & (picks < count) & (picks * step).equals(offsets)
+        picks = net.where(inside, picks, 0)
+    stretched = source.to(net.dtype).take(picks, dim)
     return net.where(inside.along(dim, x.rank), stretched, x)
 
 

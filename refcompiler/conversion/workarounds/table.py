@@ -146,6 +146,10 @@ WORKAROUNDS = {
         "Put a fusion barrier after the product.",
         _is_float32_product,
     ),
+    "scaled-dot-product": Workaround(
+        "`row @ column * 2` is wrong for a batch of rows and columns.",
+        "Put a fusion barrier after a matmul whose matrices come out 1 by 1.",
+    ),
     "long-stride": Workaround(
         "A convolution with a stride above 8 reads the wrong pixels.",
         "Gather each window into channels, and use a stride of 1.",

@@ -1,6 +1,5 @@
 """Looks for the smallest program that still fails in the same way."""
 
-import contextlib
 import math
 import subprocess
 import sys
@@ -8,11 +7,13 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from subprocess import DEVNULL
 
 import torch
 
 from refcompiler.testing.outcomes import Outcome, Result
 from refcompiler.testing.runner.isolation import Worker
+from refcompiler.testing.runner.supervisor import supervised
 from refcompiler.testing.shrinking import scripts
 from refcompiler.testing.shrinking.program import Program
 from refcompiler.torch_compat import pytree
@@ -36,10 +37,13 @@ class Trials:
     def fails_alone(self, script: Path) -> bool:
         """Whether a written script shows the fault by itself."""
         command = [sys.executable, "-c", _RUN_AS_MAIN, str(script)]
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            run = subprocess.run(command, capture_output=True, timeout=self._timeout + 60)
-            return run.returncode != 0
-        return True
+        with subprocess.Popen(supervised(command), stdout=DEVNULL, stderr=DEVNULL) as process:
+            try:
+                return process.wait(self._timeout + 60) != 0
+            except subprocess.TimeoutExpired:
+                return True
+            finally:
+                process.terminate()
 
 
 # Unlike `python script.py`, this finds a backend that lies in the working folder.
