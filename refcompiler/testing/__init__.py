@@ -7,6 +7,7 @@ and `lower_graph_testing`, for testing the compiler's passes.
 from refcompiler.testing.adapters import Adapter, Compiled, DynamoBackend, Placement, Request
 from refcompiler.testing.adapters.lowering import lower_graph_testing
 from refcompiler.testing.outcomes import Refused
+from refcompiler.testing.progress import stage
 
 DECIMALS_OF_AGREEMENT = 4
 
@@ -19,4 +20,5 @@ __all__ = [
     "Refused",
     "Request",
     "lower_graph_testing",
+    "stage",
 ]

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from refcompiler.errors import OptionError
+from refcompiler.testing import requirements
 from refcompiler.testing.cases import Random
 
 EXPORT, TORCH_COMPILE = "export", "torch_compile"
@@ -67,6 +68,10 @@ class Adapter:
     doors: Sequence[str] = (TORCH_COMPILE,)  # the frontends that the backend supports
     devices: Collection[str] = ("cpu", "cuda")
     dtypes: Collection[torch.dtype] | None = None  # None: all
+    # The profiles of docs/specification.md that it claims. None: those that the flags below imply.
+    profiles: Collection[str] | None = None
+    # Whether eager runs on the CPU to give the references. None: only for devices other than CUDA.
+    cpu_references: bool | None = None
     dynamic_shapes = True
     training = False  # it computes gradients, so the training cases run without `--training`
     reports_segments = False  # it fills in `Placement.segments` and `Placement.fallbacks`
@@ -88,6 +93,21 @@ class Adapter:
         """Accept the `--backend-option` values, or raise. Not called if there are none."""
         raise OptionError(f"{self.name} takes no options, but got {', '.join(options)}")
 
+    def claimed_profiles(self) -> list[str]:
+        """The profiles that the backend is tested and scored in. Core is always one."""
+        implied = {
+            requirements.DYNAMIC_SHAPES: self.dynamic_shapes,
+            requirements.TRAINING: self.training,
+            requirements.TORCH_TENSORRT: self.forced_fallback or self.autocast or self.options,
+            requirements.TORCH_COMPILE: TORCH_COMPILE in self.doors,
+        }
+        if self.profiles is None:
+            return [name for name in requirements.PROFILES if implied.get(name, True)]
+        if unknown := set(self.profiles).difference(requirements.PROFILES):
+            known = ", ".join(requirements.PROFILES)
+            raise OptionError(f"there is no profile {min(unknown)!r}; choose from {known}")
+        return [x for x in requirements.PROFILES if x in (requirements.CORE, *self.profiles)]
+
     def honours(self, option: str) -> bool:
         """Whether a case may set this compile option."""
         return (
@@ -102,6 +122,10 @@ class Adapter:
         Reports show it, and expectations can be qualified by it.
         """
         return self.name
+
+    def emulates(self, device: torch.device) -> bool:
+        """Whether PyTorch's kernels stand in for the backend's, so that acceleration is unknown."""
+        return False
 
     def versions(self, device: torch.device) -> dict[str, str]:
         """The versions of the backend and its dependencies. Expectations can test `version`."""

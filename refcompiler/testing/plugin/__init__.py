@@ -43,7 +43,26 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="KEY=VALUE",
         help="an option for the backend; may be given several times",
     )
-    add("--device", help="cpu, cuda or cuda:N (default: the GPUs, if there are any)")
+    add("--device", help="such as cpu, cuda:1 or xpu (default: the backend's own accelerator)")
+    add(
+        "--cpu-references",
+        action="store_true",
+        help="run eager on the CPU for the references (default: on any device but CUDA)",
+    )
+    add(
+        "--profile",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a profile to claim, in place of the adapter's; may be given several times",
+    )
+    add(
+        "--op",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="run only the cases that run this op, such as aten.convolution; may be repeated",
+    )
     add("--shard", metavar="I/N", help="run only the Ith of N parts, counting from 1")
     add("--tier", choices=TIERS, default="standard", help="how many cases (default: standard)")
     add(
@@ -198,6 +217,7 @@ class CaseItem(pytest.Item):
             "as_expected": surprise is None,
             "seconds": round(seconds, 3),
             "message": _printable(result.message),
+            **result.details,
         }
         if result.bound is not None:
             entry.update(error=float(f"{result.error:.3g}"), bound=float(f"{result.bound:.3g}"))
