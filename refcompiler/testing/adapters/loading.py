@@ -14,11 +14,13 @@ from refcompiler.testing.adapters.dynamo import DynamoBackend
 
 ENTRY_POINTS = "refcompiler.adapters"
 _EXTRAS = {
+    "executorch": "executorch:ExecuTorch",
     "inductor": "inductor:Inductor",
     "iree": "iree:Iree",
     "onnxruntime": "onnxruntime:OnnxRuntime",
     "openvino": "openvino:OpenVino",
     "torch_tensorrt": "torch_tensorrt:TorchTensorRT",
+    "tvm": "tvm:Tvm",
 }
 _BUILT_IN = {
     "eager": "refcompiler.testing.adapters:Eager",
