@@ -74,6 +74,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="run every case through each of the backend's frontends",
     )
     add("--report-json", type=Path, metavar="PATH", help="write each case's outcome here")
+    add("--label", metavar="TEXT", help="a name for this run in its report, such as a commit")
     add(
         "--expectations",
         type=Path,

@@ -1,13 +1,14 @@
 """What a pytest run keeps from case to case: the expectations, and the report."""
 
 from collections import defaultdict
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 from refcompiler.errors import first_line
-from refcompiler.testing.plugin.selection import Selection
+from refcompiler.testing.plugin.selection import Selection, selected_by
 from refcompiler.testing.results import expectations, summary
 from refcompiler.testing.results.expectations import Expectation, ExpectationsError
 from refcompiler.testing.results.expectations_update import update
@@ -69,12 +70,16 @@ class Recorder:
         self._notes: list[str] = []
         self._collection_failed = False
         path = None if config.getoption("collectonly") else config.getoption("report_json")
-        shard = config.getoption("shard")
+        shard, label = config.getoption("shard"), config.getoption("label")
         self._report = Report(
             path and path.absolute(),
             backend=self._target.adapter.name,
             backend_options=list(self._target.options),
             executor=self._target.executor,
+            date=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            **({"label": label} if label else {}),
+            profiles=self._target.adapter.claimed_profiles(),
+            selected_by=selected_by(config),
             tier=config.getoption("tier"),
             **({"shard": shard} if shard else {}),
             environment=self._target.environment,
