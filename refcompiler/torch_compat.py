@@ -85,6 +85,14 @@ data_attribute = _C._autograd._get_data_attr  # how a Dynamo graph reads `x.data
 schema: Callable[[Any], Any] = operator.attrgetter("_schema")  # of an `OpOverload`
 
 
+outside_dispatch_modes = _python_dispatch._disable_current_modes
+
+
+def is_compile_error(error: BaseException) -> bool:
+    """Whether Dynamo raised this while it traced, or while its backend compiled."""
+    return isinstance(error, _dynamo.exc.TorchDynamoException)
+
+
 def is_transformed(x: Any) -> bool:
     """Whether this is one of the wrappers that stand for a tensor inside `vmap` or `grad`."""
     return isinstance(x, torch.Tensor) and _C._functorch.is_functorch_wrapped_tensor(x)

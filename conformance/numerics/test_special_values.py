@@ -7,7 +7,7 @@ from refcompiler.testing.cases import Cases, Random
 
 from ..common import INF, NAN
 
-cases = Cases("special-values", one_frontend=True)
+cases = Cases("special-values", one_frontend=True, requirement="2.2")
 
 EDGES = torch.tensor([NAN, INF, -INF, 0.0, -0.0, 1, -1, 0.5, -0.5, 2, -2, 2.5, -3])
 ROWS = torch.tensor(

@@ -32,6 +32,7 @@ class FlexAttention(Contract):
     """The oracle cannot run `flex_attention` itself, so the reference is its formula."""
 
     area = "transforms"
+    requirement = "7.1"
 
     def test_flex_attention(self):
         x = torch.randn(1, 2, 8, 32, device=self.device)

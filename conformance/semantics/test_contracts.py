@@ -10,12 +10,14 @@ from torch import nn
 
 from refcompiler.testing import DECIMALS_OF_AGREEMENT, lower_graph_testing
 from refcompiler.testing.contracts import Contract
+from refcompiler.testing.outcomes import Wrong
 
 aten = torch.ops.aten
 
 
 class Registration(Contract):
     area = "registration"
+    requirement = "7.3"
 
     def setUp(self):
         self.require(self.adapter.registered_name, "a torch.compile name")
@@ -58,6 +60,7 @@ class Weights(Contract):
     """A backend that freezes weights into what it builds must notice when they change."""
 
     area = "weights"
+    requirement = "7.2"
     tier = "quick"
 
     def setUp(self):
@@ -100,6 +103,7 @@ class Weights(Contract):
 
 class ChangingWeights(Contract):
     area = "weights"
+    requirement = "7.2"
     setUp, build, warmed_up = Weights.setUp, Weights.build, Weights.warmed_up
 
     def test_changed_before_every_call(self):
@@ -155,17 +159,26 @@ class ChangingWeights(Contract):
 class Calls(Contract):
     """One compiled function, called in ways that a cache or a reused buffer gets wrong."""
 
-    area = "calls"
-
     def setUp(self):
         self.x = torch.randn(4, 8, device=self.device)
         self.model = nn.Sequential(nn.Linear(8, 8), nn.Tanh()).to(self.device).eval()
+
+
+class EarlierOutputs(Calls):
+    area = "calls"
+    requirement = "3.3"
 
     def test_earlier_outputs_survive(self):
         compiled = self.compile(self.model, self.x)
         outputs = [(y := compiled(self.x + step), y.clone()) for step in range(12)]
         for step, (output, as_it_was) in enumerate(outputs, start=1):
-            self.assertTrue(torch.equal(output, as_it_was), f"output {step} was overwritten")
+            if not torch.equal(output, as_it_was):
+                raise Wrong(f"output {step} was overwritten", kind="alias", violates=["3.3"])
+
+
+class NewValues(Calls):
+    area = "calls"
+    requirement = "7.2"
 
     def test_one_tensor_with_new_values(self):
         compiled = self.compile(self.model, self.x)
@@ -182,6 +195,21 @@ class Calls(Contract):
         compiled = self.compile(self.model, self.x)
         for _ in range(130):
             self.assert_agrees(compiled, self.model, torch.randn_like(self.x))
+
+    def test_each_call_draws_anew(self):
+        x = torch.ones(100, 100, device=self.device)
+        compiled = self.compile(Draws(), x)
+        first, second = ([y.clone() for y in compiled(x)] for _ in range(2))
+        self.assertFalse(any(map(torch.equal, first, second)), "two calls drew the same numbers")
+        for draws, mean, deviation in zip(first, (0.5, 0, 1), (12**-0.5, 1, 0.5), strict=True):
+            # Six standard errors, for 10,000 draws.
+            self.assertAlmostEqual(draws.mean().item(), mean, delta=deviation * 0.06)
+            self.assertAlmostEqual(draws.std().item(), deviation, delta=deviation * 0.06)
+
+
+class SharedMemory(Calls):
+    area = "calls"
+    requirement = "3.2"
 
     def test_one_tensor_as_two_arguments(self):
         model = WritesThenReads()
@@ -204,16 +232,6 @@ class Calls(Contract):
     def test_arguments_share_memory(self, _, views):
         model, args = WritesThenReads(), views(self.x)
         self.assert_agrees(self.compile(model, *args), model, *args)
-
-    def test_each_call_draws_anew(self):
-        x = torch.ones(100, 100, device=self.device)
-        compiled = self.compile(Draws(), x)
-        first, second = ([y.clone() for y in compiled(x)] for _ in range(2))
-        self.assertFalse(any(map(torch.equal, first, second)), "two calls drew the same numbers")
-        for draws, mean, deviation in zip(first, (0.5, 0, 1), (12**-0.5, 1, 0.5), strict=True):
-            # Six standard errors, for 10,000 draws.
-            self.assertAlmostEqual(draws.mean().item(), mean, delta=deviation * 0.06)
-            self.assertAlmostEqual(draws.std().item(), deviation, delta=deviation * 0.06)
 
 
 class WritesThenReads(nn.Module):
@@ -240,9 +258,11 @@ class Lowering(Contract):
     """What refcompiler's own passes leave in a graph."""
 
     area = "lowering"
+    requirement = "6.1"
 
     def setUp(self):
-        self.require(self.adapter.name == "refcompiler", "lower_graph_testing")
+        if self.adapter.name != "refcompiler":  # no other backend can claim it
+            self.skipTest(f"{self.adapter.name} does not claim lower_graph_testing")
 
     @parameterized.expand(
         [

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from refcompiler.testing.requirements import TITLES
 from refcompiler.torch_compat import pytree
 
 CASE_ID = re.compile(r"[\w./+=,-]+")
@@ -125,6 +126,7 @@ class Case:
     # The model's casts must round as written. The oracle then allows no error for their dtypes.
     exact_casts: bool = False
     training: bool = False  # the model is in training mode, and its gradients are checked too
+    requirement: str = ""  # one that it cites, beside those that the suite can infer
 
     @property
     def leaves(self) -> list[Any]:
@@ -195,12 +197,14 @@ class Deferred:
 class Cases:
     """The cases whose ids start with `area/`. The plugin collects each instance in a module."""
 
-    def __init__(self, area: str, one_frontend: bool = False) -> None:
-        """`one_frontend` is the default for its cases, except those of the quick tier."""
-        self.area, self._one_frontend = area, one_frontend
+    def __init__(self, area: str, one_frontend: bool = False, requirement: str = "") -> None:
+        """The last two are defaults for its cases; `one_frontend` not for the quick tier's."""
+        self.area, self._one_frontend, self._requirement = area, one_frontend, requirement
         self.by_id: dict[str, Case | Deferred] = {}
 
     def add(self, name: str, model: Net | Callable[..., Any], *args: Any, **fields: Any) -> None:
+        if (cited := fields.setdefault("requirement", self._requirement)) and cited not in TITLES:
+            raise ValueError(f"case {name} cites {cited!r}, which is not in the specification")
         self._keep(Case(f"{self.area}/{name}".replace("torch.", ""), model, args, **fields))
 
     def defer(
@@ -215,6 +219,8 @@ class Cases:
     def get(self, case_id: str, device: torch.device) -> Case:
         case = self.by_id[case_id]
         made = case.make(case_id, device) if isinstance(case, Deferred) else case
+        if self._requirement and not made.requirement:
+            made = dataclasses.replace(made, requirement=self._requirement)
         is_single = self._one_frontend and case.tier != "quick" and made.one_frontend is None
         return dataclasses.replace(made, one_frontend=True) if is_single else made
 

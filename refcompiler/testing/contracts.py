@@ -9,8 +9,10 @@ import torch
 from torch import nn
 
 from refcompiler.testing.adapters import TORCH_COMPILE, Adapter, Compiled, Request
-from refcompiler.testing.oracle.comparison import Oracle, record
-from refcompiler.testing.outcomes import FellBack, Wrong
+from refcompiler.testing.oracle.comparison import Oracle, tightening
+from refcompiler.testing.oracle.records import record
+from refcompiler.testing.oracle.references import moved
+from refcompiler.testing.outcomes import FellBack, Unclaimed, Wrong
 
 
 class Contract(unittest.TestCase):
@@ -22,18 +24,21 @@ class Contract(unittest.TestCase):
     failureException = Wrong
     area: str
     tier = "standard"
+    requirement = "1.1"  # the one in docs/specification.md that its tests cite
     adapter: Adapter
     device: torch.device
+    reference_device: torch.device | None = None  # where eager runs, if not on `device`
 
     def require(self, claimed: object, what: str) -> None:
         """Skip the test unless the adapter claims the feature `what`."""
         if not claimed:
-            self.skipTest(f"{self.adapter.name} does not claim {what}")
+            raise Unclaimed(f"{self.adapter.name} does not claim {what}")
 
     def compile(
         self, module: nn.Module, *args: Any, door: str = TORCH_COMPILE, **options: Any
     ) -> Callable[..., Any]:
-        self.require(door in self.adapter.doors, f"the {door} frontend")
+        if door not in self.adapter.doors:
+            self.skipTest(f"{self.adapter.name} does not claim the {door} frontend")
         for name in options:
             self.require(self.adapter.honours(name), f"the option {name}")
         compiled = self.adapter.compile(Request(door, module, args, {}, options=options))
@@ -43,14 +48,18 @@ class Contract(unittest.TestCase):
     def assert_agrees(self, compiled: Callable[..., Any], module: nn.Module, *args: Any) -> None:
         """Check one call of `compiled` against `module`, in its current state, run in eager."""
         before, given = copy.deepcopy((module, args))  # the call may change both
+        on_cpu = self.reference_device not in (None, self.device)
+        if on_cpu:
+            before, given = before.cpu(), moved(given, torch.device("cpu"))
         oracle = Oracle(
             lambda: copy.deepcopy(before),
             lambda: [(copy.deepcopy(given), {})],
-            options=self.adapter.backend_options,
+            options=tightening(self.adapter.backend_options),
             tf32=self.adapter.tf32,
             half_accumulation=self.adapter.half_accumulation,
+            profiles=self.adapter.claimed_profiles(),
         )
-        oracle.check(0, record(compiled, (args, {}))[0])
+        oracle.check(0, record(compiled, (args, {}), on_cpu=on_cpu)[0])
 
 
 def _check_was_called(compiled: Compiled) -> None:

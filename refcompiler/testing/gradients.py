@@ -1,12 +1,14 @@
 """Makes a model return its gradients, so that the oracle can judge them like any other result."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
-from refcompiler.torch_compat import pytree
+from refcompiler.testing import progress
+from refcompiler.torch_compat import outside_dispatch_modes, pytree
 
 
 def requiring_gradients(call: Any) -> Any:
@@ -38,7 +40,8 @@ class WithGradients(nn.Module):
         leaves = {labels.get(name, name): x for name, x in leaves.items()}
         with torch.enable_grad():
             outputs = self._run(*args, **kwargs)
-            gradients = _gradients(pytree.tree_leaves(outputs), leaves)
+            with progress.stage("backward"):
+                gradients = _gradients(pytree.tree_leaves(outputs), leaves)
         results = {
             "forward": outputs,
             "gradients": gradients,
@@ -49,19 +52,24 @@ class WithGradients(nn.Module):
 
 
 def _gradients(outputs: list[Any], leaves: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    # Multiples of 1/16 are the same in every float dtype, so the float64 run gets the same ones.
-    generator = torch.Generator().manual_seed(0)
-    seeds = [
-        (x, (torch.randint(-32, 33, x.shape, generator=generator) / 16).to(x))
-        for x in outputs
-        if _is_float(x)
-    ]
+    floats = list(filter(_is_float, outputs))
+    drawn = _seeds(tuple(x.shape for x in floats))
+    seeds = [(x, seed.to(x, copy=True)) for x, seed in zip(floats, drawn, strict=True)]
     seeds = [(x, seed) for x, seed in seeds if x.requires_grad]
     if not (seeds and leaves):
         return {}
     tensors, weights = zip(*seeds, strict=True)
     found = torch.autograd.grad(tensors, [*leaves.values()], weights, materialize_grads=True)
     return {name: x.to_dense() for name, x in zip(leaves, found, strict=True)}
+
+
+@functools.lru_cache(maxsize=16)
+def _seeds(shapes: tuple[torch.Size, ...]) -> list[torch.Tensor]:
+    """The outputs' gradients. Drawn once and unseen, so as not to pass for the case's ops."""
+    # Multiples of 1/16 are the same in every float dtype, so the float64 run gets the same ones.
+    generator = torch.Generator().manual_seed(0)
+    with outside_dispatch_modes():
+        return [torch.randint(-32, 33, shape, generator=generator) / 16 for shape in shapes]
 
 
 def _is_float(value: Any) -> bool:

@@ -70,6 +70,8 @@ class Sample:
                 tensors[name] = value.detach()
                 return f"{name}.clone()" if copying else name
             is_device = isinstance(value, str | torch.device) and str(value) == "cpu"
+            if is_device and tensors:  # the references may run on another device than the backend
+                return f"{next(iter(tensors))}.device"
             scope[name] = device if is_device else value
             return name
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import faulthandler
+import functools
 import gc
 import importlib
 import json
@@ -18,16 +19,16 @@ from typing import Any, TextIO
 import torch
 
 from refcompiler.errors import first_line
-from refcompiler.testing import adapters
+from refcompiler.testing import adapters, progress
 from refcompiler.testing.adapters.backend_options import parse_options
 from refcompiler.testing.benchmark.timer import Timer
 from refcompiler.testing.outcomes import Outcome, Result
-from refcompiler.testing.runner import execution
-from refcompiler.testing.runner.isolation import READY
+from refcompiler.testing.runner import devices, execution
+from refcompiler.testing.runner.isolation import AHEAD, READY
 from refcompiler.testing.shrinking import scripts
 
 
-def serve(answers: TextIO, backend: str, device_name: str, *options: str) -> None:
+def serve(answers: TextIO, backend: str, device_name: str, claims: str, *options: str) -> None:
     faulthandler.enable()
     own_pid = os.getpid()
 
@@ -38,10 +39,14 @@ def serve(answers: TextIO, backend: str, device_name: str, *options: str) -> Non
             os.write(2, text.encode(errors="backslashreplace"))
             os._exit(int(result.outcome.is_fault))
 
+    def send(head: str, fields: dict[str, Any]) -> None:
+        if os.getpid() == own_pid:
+            # The newline ends anything that a backend wrote to this descriptor by mistake.
+            print(f"\n{head} {json.dumps(fields)}\n", end="", file=answers, flush=True)
+
     def answer(ticket: str, result: Result) -> None:
         leave_if_forked(result)
-        # The newline ends anything that a backend wrote to this descriptor by mistake.
-        print(f"\n{ticket} {json.dumps(dataclasses.asdict(result))}", file=answers, flush=True)
+        send(ticket, dataclasses.asdict(result))
 
     # When memory runs out, Linux should end this process rather than pytest.
     with contextlib.suppress(OSError):
@@ -49,24 +54,26 @@ def serve(answers: TextIO, backend: str, device_name: str, *options: str) -> Non
     jobs: queue.Queue[str] = queue.Queue()
     threading.Thread(target=_read_jobs, args=(jobs,), daemon=True).start()
     adapter, device = adapters.load(backend, parse_options(options)), torch.device(device_name)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+    vars(adapter).update(json.loads(claims))
+    if hasattr(module := getattr(torch, device.type, None), "set_device"):
+        module.set_device(device)  # type: ignore[union-attr]
     torch.backends.cudnn.allow_tf32 = False  # eager is the reference, so it gets full precision
     modules, timer = 0, Timer(adapter, device)
     answer(READY, Result(Outcome.PASSED))
     while True:
         ticket, job = json.loads(jobs.get())
         try:
-            result = timer.run(job) if "step" in job else run_job(job, adapter, device)
+            with progress.listening(functools.partial(send, ticket + AHEAD)):
+                result = timer.run(job) if "step" in job else run_job(job, adapter, device)
         except unittest.SkipTest as skip:
             result = Result(Outcome.SKIPPED, str(skip))
         except Exception:
             result = Result(Outcome.ERROR, f"the case itself failed\n\n{traceback.format_exc()}")
         leave_if_forked(result)  # before it touches CUDA, which does not survive a fork
         if cuda_error := _cuda_error(device):
-            result = Result(
-                Outcome.CRASHED, f"the GPU is unusable: {cuda_error}\n\n{result.message}"
-            )
+            message = f"the GPU is unusable: {cuda_error}\n\n{result.message}"
+            fault: Any = {"kind": "", "severity": "", "violates": ["1.5"], "message": message}
+            result = dataclasses.replace(result, outcome=Outcome.CRASHED, **fault)
         sys.stdout.flush()
         # After many imports, freeze the live objects so that later garbage collections skip them.
         # Not in benchmarks, where a frozen workload could never be freed.
@@ -92,14 +99,11 @@ def run_job(job: dict[str, Any], adapter: adapters.Adapter, device: torch.device
         )
     holder = getattr(importlib.import_module(job["module"]), job["holder"])
     if not isinstance(holder, type):
-        case = holder.get(job["name"], device)
+        case = holder.get(job["name"], devices.of_references(adapter, device))
         if job.get("all_frontends"):
             case = dataclasses.replace(case, one_frontend=False)
         return execution.run_case(case, adapter, device)
-    contract = holder(job["name"])
-    contract.adapter, contract.device = adapter, device
-    torch.manual_seed(0)
-    return execution.attempt(contract.debug)
+    return execution.run_contract(holder(job["name"]), adapter, device)
 
 
 def _cuda_error(device: torch.device) -> str | None:

@@ -195,7 +195,7 @@ def test_open_results_are_checked_by_what_they_fix():
     ],
 )
 def test_placement_and_promised_dtypes(placement, fields, verdict):
-    claims = {"reports_segments": placement.segments is not None}
+    claims = {"reports_segments": placement.segments is not None, "forced_fallback": True}
     found = judge(torch.sin, torch.sin, X, claims=claims, placement=placement, **fields)
     assert found.startswith(verdict)
 

@@ -106,7 +106,8 @@ class Adapter:
         if unknown := set(self.profiles).difference(requirements.PROFILES):
             known = ", ".join(requirements.PROFILES)
             raise OptionError(f"there is no profile {min(unknown)!r}; choose from {known}")
-        return [x for x in requirements.PROFILES if x in (requirements.CORE, *self.profiles)]
+        claimed = {requirements.CORE, *self.profiles, *[requirements.TRAINING] * self.training}
+        return [name for name in requirements.PROFILES if name in claimed]
 
     def honours(self, option: str) -> bool:
         """Whether a case may set this compile option."""

@@ -3,13 +3,14 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from refcompiler import torch_compat
 from refcompiler.errors import OptionError
+from refcompiler.testing import progress
 from refcompiler.testing.adapters.base import Adapter, Compiled, Placement, Request
 from refcompiler.testing.adapters.literals import literal
 from refcompiler.testing.cases import Dynamic, Guarded
@@ -55,15 +56,28 @@ class DynamoBackend(Adapter):
         given = {"options": dict(self.backend_options)} if self.backend_options else {}
         return self._backend(gm, example_inputs, **given)
 
+    def segments_of(
+        self, gm: torch.fx.GraphModule, compiled: Callable[..., Any]
+    ) -> Sequence[Collection[str]]:
+        """The op names in each segment of what `compile_graph` returned; by default, one."""
+        calls = [node.target for node in gm.graph.nodes if node.op.startswith("call_")]
+        return [{getattr(target, "__name__", str(target)) for target in calls}]
+
     def compile(self, request: Request) -> Compiled:
         graphs: list[None] = []
         fallbacks: dict[str, str] = {}
+        segments: list[Collection[str]] = []
 
         def counting(gm: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
             graphs.append(None)
-            return self.compile_graph(gm, example_inputs, fallbacks)
+            with progress.stage("compile"):
+                run = self.compile_graph(gm, example_inputs, fallbacks)
+            segments.extend(self.segments_of(gm, run) if self.reports_segments else ())
+            return run
 
         def placement() -> Placement:
+            if self.reports_segments:
+                return Placement(len(graphs), segments, fallbacks)
             return Placement(len(graphs), None, fallbacks if self.reports_fallbacks else None)
 
         compiled = torch.compile(request.module, backend=counting)

@@ -53,6 +53,9 @@ class RefCompiler(Adapter):
     def executor(self, device: torch.device) -> str:
         return "tensorrt" if device.type == "cuda" else "simulator"
 
+    def emulates(self, device: torch.device) -> bool:
+        return device.type != "cuda"
+
     def versions(self, device: torch.device) -> dict[str, str]:
         return {
             "version": refcompiler.__version__,

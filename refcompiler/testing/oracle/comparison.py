@@ -1,21 +1,25 @@
 """Decides whether results agree with eager PyTorch. docs/conformance.md has the rules."""
 
-import collections
 import contextlib
-import dataclasses
-import itertools
+import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from refcompiler.testing import progress, requirements
+from refcompiler.testing.oracle.records import (
+    Call,
+    Record,
+    identical,
+    is_unchanged,
+    named_leaves,
+    record,
+)
 from refcompiler.testing.oracle.references import DtypeRecorder, Float64, Precision, widen_call
-from refcompiler.testing.outcomes import Wrong
-from refcompiler.torch_compat import pytree
-
-Call = tuple[tuple[Any, ...], dict[str, Any]]
+from refcompiler.testing.outcomes import Wrong, gravity
 
 MULTIPLE = 4  # a backend's error may be this many times eager's own error against float64
 WORST_ELEMENT = 4  # a single element is allowed this many times the floor
@@ -28,17 +32,9 @@ FLOORS = {
     torch.bfloat16: 2.0**-7,
 }
 _TF32_FLOOR = 2.0**-10
+_GROSS = 0.01  # a relative error above this, and well beyond its bound, is more than lost digits
 _MOST_LISTED = 12  # of the other results that are wrong in a call
 _FEW = 32  # smaller results get more noisy runs, since one run's error may be small by luck
-
-
-@dataclasses.dataclass(frozen=True)
-class Record:
-    """What one call did: its outputs and its arguments afterwards, copied, by name."""
-
-    values: dict[str, Any]
-    structure: str
-    sharing: frozenset[tuple[str, str]]  # the pairs of tensors that share memory
 
 
 class Margin(NamedTuple):
@@ -50,31 +46,6 @@ class Margin(NamedTuple):
     @property
     def used(self) -> float:
         return self.error / self.bound
-
-
-def record(
-    function: Callable[..., Any], call: Call, observe: Callable[..., Any] | None = None
-) -> tuple[Record, Any]:
-    """Make a call, and return its record and its live outputs."""
-    args, kwargs = call
-    outputs = function(*args, **kwargs)
-    seen = outputs if observe is None else observe(outputs, *args)
-    named = {"output": seen, "args": args, "kwargs": kwargs}
-    values = {
-        name + pytree.keystr(path): leaf
-        for name, nest in named.items()
-        for path, leaf in pytree.tree_flatten_with_path(nest)[0]
-    }
-    tensors = {name: x for name, x in values.items() if isinstance(x, torch.Tensor)}
-    by_memory = collections.defaultdict(list)
-    for name, x in tensors.items():
-        if x.numel():
-            by_memory[x.untyped_storage().data_ptr()].append(name)
-    sharing = frozenset(
-        pair for names in by_memory.values() for pair in itertools.combinations(names, 2)
-    )
-    copies = {name: x.detach().clone() for name, x in tensors.items()}
-    return Record({**values, **copies}, repr(pytree.tree_structure(outputs)), sharing), outputs
 
 
 class Oracle:
@@ -95,12 +66,17 @@ class Oracle:
         output_dtypes: Sequence[torch.dtype | None] | None = None,
         protected: bool = False,
         exact_casts: bool = False,
+        profiles: Collection[str] = requirements.PROFILES,
+        device: torch.device = torch.device("cpu"),  # noqa: B008
     ) -> None:
+        """What is not in `profiles` goes unchecked. `device` is that of `build` and `calls`."""
+        self.profiles, self.device = profiles, device
         self._build, self._calls, self._observe = build, calls, observe
         self._exact_casts = exact_casts
         recorder = DtypeRecorder(exact_casts)
-        self.eager = self._run(recorder, widened=False)
-        self._autocast = low = _autocast_dtype(options)
+        self.eager = self._run_eager(recorder)
+        self.ops = {name: sorted(dtypes) for name, dtypes in sorted(recorder.ops.items())}
+        self._autocast = low = autocast_dtype(options)
         dtypes = recorder.dtypes | ({torch.float32} if options.get("truncate_double") else set())
         tf32 = (
             tf32
@@ -124,19 +100,50 @@ class Oracle:
         )
         outputs = [name for name in self.eager[0].values if name.startswith("output")]
         self._dtypes = dict(zip(outputs, output_dtypes, strict=True)) if output_dtypes else {}
-        self.exact = (
-            self._run(Float64(None, 0, exact_casts), widened=True) if dtypes else self.eager
-        )
+        self._has_floats = bool(dtypes)
         self._noisy: list[list[Record]] = []
         self.closest: Margin | None = None  # the error nearest its bound, over all checks so far
 
-    def _run(self, mode: Any, widened: bool) -> list[Record]:
-        module, calls = self._build(), self._calls()
-        if widened:
-            module, calls = module.double(), list(map(widen_call, calls))
+    @functools.cached_property
+    def exact(self) -> list[Record]:
+        return self._run_widened(None, 0) if self._has_floats else self.eager
 
+    @property
+    def has_special_results(self) -> bool:
+        return any(map(_is_special, (x for run in self.eager for x in run.values.values())))
+
+    def _run_eager(self, recorder: DtypeRecorder) -> list[Record]:
+        """Also finds whether the inputs hold NaN or infinity, and which of them eager writes to."""
+        module, calls = self._build(), self._calls()
+
+        def inputs() -> dict[tuple[int | None, str], Any]:
+            found: dict[Any, Any] = {(None, name): x for name, x in module.named_buffers()}
+            for index, (args, kwargs) in enumerate(calls):
+                leaves = named_leaves(args=args, kwargs=kwargs)
+                found.update(((index, name), x) for name, x in leaves.items())
+            return found
+
+        before = {key: x.clone() if torch.is_tensor(x) else x for key, x in inputs().items()}
+        # A buffer's infinities are the model's own business, as those of a causal mask are.
+        self.has_special_inputs = any(_is_special(x) for k, x in before.items() if k[0] is not None)
+        records = self._run(module, calls, recorder, torch.get_default_dtype())
+        self.writes = {
+            key
+            for key, x in inputs().items()
+            if torch.is_tensor(x) and not (key in before and is_unchanged(x, before[key]))
+        }
+        return records
+
+    def _run_widened(self, noise: Precision | None, seed: int) -> list[Record]:
+        module, calls = self._build().double(), list(map(widen_call, self._calls()))
+        with progress.stage("eager"):
+            return self._run(module, calls, Float64(noise, seed, self._exact_casts), torch.float64)
+
+    def _run(
+        self, module: nn.Module, calls: Sequence[Call], mode: Any, default: torch.dtype
+    ) -> list[Record]:
         def under_mode(*args: Any, **kwargs: Any) -> Any:
-            with mode, _default_dtype(torch.float64 if widened else torch.get_default_dtype()):
+            with mode, _default_dtype(default):
                 return module(*args, **kwargs)
 
         with torch.no_grad():
@@ -146,48 +153,65 @@ class Oracle:
         """Raise `Wrong` unless `actual` is a right result for the call with this index."""
         eager = self.eager[index]
         if actual.structure != eager.structure or actual.values.keys() != eager.values.keys():
-            raise Wrong(f"the outputs are nested as {actual.structure}, not as {eager.structure}")
-        failures = {}
-        for name in eager.values:
-            try:
-                self._check_value(index, name, actual.values[name])
-            except Wrong as wrong:
-                failures[name] = wrong
+            message = f"the outputs are nested as {actual.structure}, not as {eager.structure}"
+            raise Wrong(message, kind="shape")
+        failures = [
+            (name, wrong if name.startswith("output") else self._as_mutation(wrong, index, name))
+            for name in eager.values
+            for wrong in self._faults(index, name, actual.values[name])
+        ]
+        if requirements.ALIASING in self.profiles:
+            failures += [("", wrong) for wrong in self._sharing_faults(actual, eager)][:1]
         if failures:
-            first, *others = failures
+            first = max(failures, key=lambda pair: gravity(pair[1].kind, pair[1].severity))[0]
+            others = [name for name in dict(failures) if name not in (first, "")]
             listed = "".join(f"\n  also wrong: {name}" for name in others[:_MOST_LISTED])
             rest = f"\n  and {len(others) - _MOST_LISTED} more" * (len(others) > _MOST_LISTED)
-            raise Wrong(f"{failures[first]}{listed}{rest}")
+            worst = Wrong.worst_of([wrong for _, wrong in failures], listed + rest)
+            is_gradient = first.startswith("output['gradients']")
+            with progress.stage("backward") if is_gradient else contextlib.nullcontext():
+                raise worst
+
+    def _as_mutation(self, wrong: Wrong, index: int, name: str) -> Wrong:
+        """A wrong argument shows a write that was lost, or one that eager does not make."""
+        if (index, name) not in self.writes:
+            return Wrong(*wrong.args, kind="mutation", violates=["1.4"])
+        return Wrong(*wrong.args, kind="mutation") if wrong.severity == "critical" else wrong
+
+    def _sharing_faults(self, actual: Record, eager: Record) -> Iterator[Wrong]:
         # Autocast may insert a cast, which copies, so such outputs need not alias as in eager.
         loose = {
             pair for pair in eager.sharing if self._autocast and any(map(self._dtypes.get, pair))
         }
         for first, second in sorted((actual.sharing ^ eager.sharing) - loose):
             verb = "shares" if (first, second) in actual.sharing else "does not share"
-            raise Wrong(f"{first} {verb} memory with {second}, unlike in eager")
+            yield Wrong(f"{first} {verb} memory with {second}, unlike in eager", kind="alias")
 
-    def _check_value(self, index: int, name: str, got: Any) -> None:
+    def _faults(self, index: int, name: str, got: Any) -> Iterator[Wrong]:
         expected = self.eager[index].values[name]
         # Only under autocast may an output's dtype differ from eager's.
         promised = self._dtypes.get(name)
         for wanted in {promised} if self._autocast else {None, promised}:
             if _kind(got) != _kind(expected, wanted):
                 whose = "the case promises" if wanted else "eager gives"
-                raise Wrong(f"{name} is {_kind(got)}, but {whose} {_kind(expected, wanted)}")
+                is_shaped = getattr(got, "shape", None) == getattr(expected, "shape", None)
+                message = f"{name} is {_kind(got)}, but {whose} {_kind(expected, wanted)}"
+                yield Wrong(message, kind="dtype" if is_shaped else "shape")
+                return
         if isinstance(expected, float):
-            self._check_floats(index, name, _as_tensor(got))
+            yield from self._float_faults(index, name, _as_tensor(got))
         elif not isinstance(expected, torch.Tensor):
             if got != expected:
-                raise Wrong(f"{name} is {got!r}, but eager gives {expected!r}")
+                yield Wrong(f"{name} is {got!r}, but eager gives {expected!r}")
         elif self.closest is not None and torch.equal(got, expected):
             return  # eager's own result is always right, and one margin has been noted
         elif expected.is_floating_point():
-            self._check_floats(index, name, got)
+            yield from self._float_faults(index, name, got)
         else:
             rule = f"it must match exactly\n{_kinds(got, expected)}"
-            _raise_if_any(got != expected, name, got, expected, rule)
+            yield from _mismatches(got != expected, name, got, expected, rule, "value")
 
-    def _check_floats(self, index: int, name: str, got: torch.Tensor) -> None:
+    def _float_faults(self, index: int, name: str, got: torch.Tensor) -> Iterator[Wrong]:
         eager, exact = (_as_tensor(run[index].values[name]) for run in (self.eager, self.exact))
         kinds = _kinds(got, eager)
         dtype, got, eager, exact = got.dtype, got.double(), eager.double(), exact.double()
@@ -197,8 +221,13 @@ class Oracle:
         # Fused ops may overflow where eager does, or avoid it as float64 does. Accept either.
         special = ~got.isfinite() | ~(exact.isfinite() | eager.isfinite())
         unmatched = special & ~as_eager & ~identical(got, exact.to(dtype).double())
-        rule = "a NaN or infinity must match eager or float64"
-        _raise_if_any(unmatched, name, got, eager, f"{rule}\n{kinds}")
+        if unmatched.any():
+            rule = f"a NaN or infinity must match eager or float64\n{kinds}"
+            # One that comes from nowhere is a wrong value like any other.
+            is_due = ~(eager.isfinite() & exact.to(dtype).isfinite()) | self.has_special_inputs
+            yield from _mismatches(unmatched & ~is_due, name, got, eager, rule, "value")
+            if requirements.SPECIAL_VALUES in self.profiles:
+                yield from _mismatches(unmatched & is_due, name, got, eager, rule, "special value")
         exact = torch.where(exact.isfinite(), exact, eager)
         compared = ~special
         if not compared.any():
@@ -224,12 +253,14 @@ class Oracle:
         for pair in ((_rms(error), rms_bound), (float(error[worst]), float(limits[worst]))):
             self._note(Margin(*(part / (scale or 1) for part in pair)))
         if not is_right:
-            raise Wrong(
+            is_gross = (error > (_GROSS * (size + scale)).maximum(MULTIPLE * limits)).any()
+            yield Wrong(
                 f"{name} is too far from float64\n{kinds}\n"
                 f"  worst element {list(worst)}: got {got[worst]:.9g}, eager {eager[worst]:.9g}, "
                 f"float64 {exact[worst]:.9g}\n"
                 f"  its error {error[worst]:.3g}, bound {limits[worst]:.3g}; "
-                f"RMS error {_rms(error):.3g}, bound {rms_bound:.3g}"
+                f"RMS error {_rms(error):.3g}, bound {rms_bound:.3g}",
+                severity="critical" if is_gross else "minor",
             )
 
     def _note(self, margin: Margin) -> None:
@@ -238,13 +269,16 @@ class Oracle:
 
     def _noisy_run(self, sample: int) -> list[Record]:
         if sample == len(self._noisy):
-            self._noisy.append(
-                self._run(Float64(self.precision, sample, self._exact_casts), widened=True)
-            )
+            self._noisy.append(self._run_widened(self.precision, sample))
         return self._noisy[sample]
 
 
-def _autocast_dtype(options: Mapping[str, Any]) -> torch.dtype | None:
+def tightening(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a backend's options that narrow the bounds. None of them may widen one."""
+    return {name: options[name] for name in ("disable_tf32", "use_fp32_acc") if name in options}
+
+
+def autocast_dtype(options: Mapping[str, Any]) -> torch.dtype | None:
     halves = [
         d for d in (torch.float16, torch.bfloat16) if d in options.get("enabled_precisions", ())
     ]
@@ -277,8 +311,9 @@ def _as_tensor(value: Any) -> torch.Tensor:
     return value if isinstance(value, torch.Tensor) else torch.tensor(value, dtype=torch.float64)
 
 
-def identical(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
-    return (first == second) | (first.isnan() & second.isnan())
+def _is_special(value: Any) -> bool:
+    is_float = isinstance(value, float) or (torch.is_tensor(value) and value.is_floating_point())
+    return is_float and not _as_tensor(value).double().isfinite().all()
 
 
 def _rms(values: torch.Tensor) -> float:
@@ -286,14 +321,15 @@ def _rms(values: torch.Tensor) -> float:
     return largest * float((values / largest).square().mean().sqrt()) if largest else 0.0
 
 
-def _raise_if_any(
-    bad: torch.Tensor, name: str, got: torch.Tensor, expected: torch.Tensor, rule: str
-) -> None:
+def _mismatches(
+    bad: torch.Tensor, name: str, got: torch.Tensor, expected: torch.Tensor, rule: str, kind: str
+) -> Iterator[Wrong]:
     if bad.any():
         wide = torch.complex128 if got.is_complex() else torch.float64
         gaps = (got.to(wide) - expected.to(wide)).abs().nan_to_num(math.inf, math.inf)
         worst = tuple(map(int, torch.unravel_index(gaps.where(bad, -1).argmax(), got.shape)))
-        raise Wrong(
+        yield Wrong(
             f"{name}{list(worst)} is {got[worst].item()}, but eager gives {expected[worst].item()} "
-            f"(the worst of {int(bad.sum())} that differ, in {bad.numel()}); {rule}"
+            f"(the worst of {int(bad.sum())} that differ, in {bad.numel()}); {rule}",
+            kind=kind,
         )

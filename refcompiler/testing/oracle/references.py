@@ -1,18 +1,21 @@
 """Runs a model in float64, exactly or with the rounding noise that a correct backend may have."""
 
+import collections
 import dataclasses
 import math
-from collections.abc import Sequence
+import unittest
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from refcompiler.ir.ops import is_view
-from refcompiler.testing.oracle import op_kinds
+from refcompiler.testing.oracle import dispatch, op_kinds
 from refcompiler.torch_compat import OpOverload, TorchDispatchMode, pytree, schema
 
 FLOAT32_ROUNDOFF = 2.0**-24
 TF32_ROUNDOFF = 2.0**-11
+_SELECTORS = (torch.bool, torch.int64)
 _CAST = torch.ops.aten._to_copy.default
 
 
@@ -31,7 +34,7 @@ class Precision:
 
 
 class DtypeRecorder(TorchDispatchMode):
-    """Records which float dtypes an eager run uses, and whether it has a matmul or convolution."""
+    """Records an eager run's ops and float dtypes, and whether it has a matmul or convolution."""
 
     supports_higher_order_operators = True
 
@@ -40,12 +43,18 @@ class DtypeRecorder(TorchDispatchMode):
         self.exact_casts = exact_casts
         self.dtypes: set[torch.dtype] = set()
         self.has_matmul = False
+        self.ops: dict[str, set[str]] = collections.defaultdict(set)  # and the dtypes of each
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         self.has_matmul |= op_kinds.name_of(func).removesuffix("_") in op_kinds.MATMULS
+        leaves = pytree.tree_leaves((args, result))
+        # An op's dtype is that of its first tensor that is no mask or index, if it has one.
+        tensors = sorted(filter(torch.is_tensor, leaves), key=lambda x: x.dtype in _SELECTORS)
+        names = [str(x.dtype).removeprefix("torch.") for x in tensors]
+        self.ops[dispatch.packet_name(func)].update(names[:1])
         if not self.exact_casts:
-            rounded = pytree.tree_leaves((args, result))
+            rounded = leaves
         else:  # only what is computed can be inexact: not an input, a view or a cast
             rounded = [] if func is _CAST or is_view(func) else pytree.tree_leaves(result)
         self.dtypes.update(x.dtype for x in rounded if _is_float(x))
@@ -170,15 +179,33 @@ def widen(value: Any) -> Any:
 
 def widen_call(call: Any) -> Any:
     """Like `widen`, but the tensors keep their strides and their aliasing."""
+    return pytree.tree_map(widen, _with_memory_converted(call, _is_float, torch.Tensor.double))
+
+
+def moved(call: Any, device: torch.device) -> Any:
+    """A call's arguments on another device, with their strides and their aliasing."""
+    try:
+        return _with_memory_converted(call, torch.is_tensor, lambda x: x.to(device))
+    except NotImplementedError:
+        raise unittest.SkipTest(f"{device.type} tensors cannot view one another") from None
+
+
+def _with_memory_converted(
+    call: Any, is_chosen: Callable[[Any], bool], convert: Callable[[torch.Tensor], torch.Tensor]
+) -> Any:
+    """Convert the memory under a call's chosen tensors, and view it as each tensor did."""
     memories: dict[tuple[int, torch.dtype], torch.Tensor] = {}
+    tensors = filter(is_chosen, pytree.tree_leaves(call))
+    users = collections.Counter(x.untyped_storage().data_ptr() for x in tensors)
 
     def leaf(x: Any) -> Any:
-        if not (_is_float(x) and x.numel()):
-            return widen(x)
-        key = x.untyped_storage().data_ptr(), x.dtype
+        storage = x.untyped_storage()
+        key, length = (storage.data_ptr(), x.dtype), storage.nbytes() // x.itemsize
+        is_whole = x.is_contiguous() and x.numel() == length and users[key[0]] == 1
+        if is_whole or not x.numel():
+            return convert(x)
         if key not in memories:
-            length = x.untyped_storage().nbytes() // x.itemsize
-            memories[key] = x.as_strided([length], [1], 0).double()
+            memories[key] = convert(x.as_strided([length], [1], 0))
         return memories[key].as_strided(x.shape, x.stride(), x.storage_offset())
 
-    return pytree.tree_map(leaf, call)
+    return pytree.tree_map_only(is_chosen, leaf, call)

@@ -12,8 +12,10 @@ import pytest
 from refcompiler.errors import first_line
 from refcompiler.testing.cases import TIERS
 from refcompiler.testing.outcomes import Outcome, Result
+from refcompiler.testing.plugin import ops
 from refcompiler.testing.plugin.selection import is_in_shard, selection_of
 from refcompiler.testing.plugin.session import PROPERTY, SELECTION, Expected, Recorder
+from refcompiler.testing.requirements import TRAINING
 from refcompiler.testing.results import expectations
 from refcompiler.testing.results.merging import parse_shard
 from refcompiler.testing.runner import catalog
@@ -103,6 +105,7 @@ def pytest_configure(config: pytest.Config) -> None:
             parse_shard(config.getoption("shard"))
     except ValueError as error:
         raise pytest.UsageError(f"--shard: {error}") from None
+    ops.wanted_ops(config)  # to refuse a bad name before xdist starts its workers
     if config.getoption("help"):
         return
     shared = getattr(config, "workerinput", None)
@@ -139,7 +142,7 @@ def pytest_pycollect_makeitem(collector: pytest.Collector, name: str) -> Any:
         return None
     tiers = TIERS[: TIERS.index(collector.config.getoption("tier")) + 1]
     # A case that is named on the command line runs whatever its tier.
-    trains = collector.config.getoption("training") or target_of(collector.config).adapter.training
+    trains = TRAINING in target_of(collector.config).adapter.claimed_profiles()
     named = {argument.partition("::")[2] for argument in collector.config.args}
     return [
         CaseItem.from_parent(collector, name=entry.id, job=entry.job)
@@ -150,6 +153,7 @@ def pytest_pycollect_makeitem(collector: pytest.Collector, name: str) -> Any:
 
 @pytest.hookimpl(trylast=True)  # after -k and the like, so that the shards divide what those leave
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    ops.select(config, items)
     if (shard := config.getoption("shard")) is None:
         return
     config.stash[_OTHER_SHARDS] = others = [x for x in items if not is_in_shard(x.name, shard)]

@@ -1,11 +1,12 @@
 """Runs one case against one backend, in this process."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib
 import traceback
 import unittest
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -13,66 +14,133 @@ import torch
 
 from refcompiler import torch_compat
 from refcompiler.errors import UnsupportedError, first_line
-from refcompiler.testing.adapters import (
-    EXPORT,
-    TORCH_COMPILE,
-    Adapter,
-    Compiled,
-    Placement,
-    Request,
-)
-from refcompiler.testing.cases import Case, Dynamic, Guarded, Net, Random
+from refcompiler.testing import progress, requirements
+from refcompiler.testing.adapters import Adapter, Compiled, Request
+from refcompiler.testing.cases import Case
+from refcompiler.testing.contracts import Contract
 from refcompiler.testing.gradients import WithGradients, requiring_gradients
-from refcompiler.testing.oracle.comparison import Oracle, identical, record
-from refcompiler.testing.outcomes import FellBack, Outcome, Refused, Result, Wrong, causes
+from refcompiler.testing.oracle import dispatch
+from refcompiler.testing.oracle.comparison import Oracle, tightening
+from refcompiler.testing.oracle.records import Call, copy_of, is_unchanged, record
+from refcompiler.testing.oracle.references import moved
+from refcompiler.testing.outcomes import (
+    FellBack,
+    Outcome,
+    Refused,
+    Result,
+    Unclaimed,
+    Wrong,
+    causes,
+    gravity,
+)
+from refcompiler.testing.runner import claims, devices, placement
+from refcompiler.testing.runner.claims import unclaimed  # noqa: F401 (the benchmarks use it)
 from refcompiler.torch_compat import pytree
+
+
+@dataclasses.dataclass
+class _Seen:
+    """What the suite could observe of a backend, over all its frontends."""
+
+    unobserved: set[str] = dataclasses.field(default_factory=set)
+    dispatched: set[str] | None = None
 
 
 def run_case(case: Case, adapter: Adapter, device: torch.device, only_frontend: str = "") -> Result:
     """Run the case through each of the backend's frontends, and return the worst result."""
-    frontends = [only_frontend] if only_frontend else _frontends(case, adapter)
-    missing = "graph breaks" if case.breaks_graph else "recompilation"
-    if reason := unclaimed(case, adapter) or (not frontends and missing):
-        return Result(Outcome.SKIPPED, f"{adapter.name} does not claim {reason}")
+    facts: dict[str, Any] = {"requirements": claims.needed(case)}
+    progress.note(**facts)
+    try:
+        claims.require_profiles(facts["requirements"], adapter, case)
+        _require_packages(case)
+        with progress.stage("eager"):
+            oracle = oracle_for(case, adapter, device)
+        facts = {
+            "requirements": claims.cited(case, oracle),
+            "ops": oracle.ops,
+            "computes": any(map(dispatch.computes, oracle.ops)),
+        }
+        progress.note(**facts)
+        claims.require_profiles(claims.needed(case, oracle), adapter)
+        claims.require_features(case, adapter)
+    except unittest.SkipTest as skip:
+        return dataclasses.replace(_result_of(skip), **facts)
+    seen = _Seen()
+    results = {
+        frontend: attempt(
+            functools.partial(_check_frontend, frontend, case, adapter, device, oracle, seen)
+        )
+        for frontend in ([only_frontend] if only_frontend else claims.frontends(case, adapter))
+    }
+    frontend, worst = max(results.items(), key=lambda pair: _badness(pair[1]))
+    label = f"[{frontend}] " if len(adapter.doors) > 1 and worst.message else ""
+    link = f"\nModelled on {case.link}" if case.link and worst.message else ""
+    error, bound = oracle.closest or (None, None)
+    return dataclasses.replace(
+        worst,
+        message=label + worst.message + link,
+        error=error,
+        bound=bound,
+        unobserved=sorted(seen.unobserved),
+        frontend=frontend,
+        violates=_violated([*results.values()], facts["requirements"][0]),
+        dispatched=None if seen.dispatched is None else sorted(seen.dispatched),
+        **facts,
+    )
+
+
+def run_contract(contract: Contract, adapter: Adapter, device: torch.device) -> Result:
+    cited = [contract.requirement]
+    progress.note(requirements=cited)
+
+    def run() -> None:
+        claims.require_profiles(cited, adapter)
+        if not devices.has_eager_kernels(device):
+            raise unittest.SkipTest(f"it needs eager kernels on {device.type}")
+        contract.adapter, contract.device = adapter, device
+        contract.reference_device = devices.of_references(adapter, device)
+        torch.manual_seed(0)
+        with progress.stage("first call"):
+            contract.debug()
+
+    result = attempt(run)
+    return dataclasses.replace(result, requirements=cited, violates=_violated([result], *cited))
+
+
+def _badness(result: Result) -> tuple[int, ...]:
+    return result.outcome.severity, *(gravity(result.kind, result.severity) if result.kind else ())
+
+
+def _violated(results: list[Result], main: str) -> list[str]:
+    """A wrong value in a case about, say, dynamic shapes violates that requirement too."""
+    found = {number for result in results for number in result.violates}
+    is_basic = requirements.CORE in map(requirements.profile_of, found)
+    is_added = is_basic and requirements.profile_of(main) != requirements.CORE
+    return sorted(found | {main} if is_added else found)
+
+
+def _require_packages(case: Case) -> None:
     for package in case.needs:
         try:
             importlib.import_module(package)
         except Exception as why:  # a package built for another torch version can raise anything
-            return Result(Outcome.SKIPPED, f"needs the package {package} ({first_line(why)})")
-    oracle = oracle_for(case, adapter, device)
-    unobserved: set[str] = set()
-    results = {
-        frontend: attempt(
-            functools.partial(_check_frontend, frontend, case, adapter, device, oracle, unobserved)
-        )
-        for frontend in frontends
-    }
-    frontend, worst = max(results.items(), key=lambda pair: pair[1].outcome.severity)
-    label = f"[{frontend}] " if len(adapter.doors) > 1 and worst.message else ""
-    link = f"\nModelled on {case.link}" if case.link and worst.message else ""
-    error, bound = oracle.closest or (None, None)
-    return Result(
-        worst.outcome, label + worst.message + link, error, bound, sorted(unobserved), frontend
-    )
-
-
-def _frontends(case: Case, adapter: Adapter) -> Sequence[str]:
-    if case.breaks_graph or case.recompiles:
-        return [frontend for frontend in adapter.doors if frontend == TORCH_COMPILE]
-    return adapter.doors[:1] if case.one_frontend else adapter.doors
+            raise unittest.SkipTest(f"needs the package {package} ({first_line(why)})") from None
 
 
 def oracle_for(case: Case, adapter: Adapter, device: torch.device) -> Oracle:
+    home = devices.of_references(adapter, device)
     return Oracle(
-        lambda: WithGradients(case.build(device)) if case.training else case.build(device),
-        lambda: case.calls(device),
-        options={**adapter.backend_options, **case.options},
+        lambda: WithGradients(case.build(home)) if case.training else case.build(home),
+        lambda: case.calls(home),
+        options={**tightening(adapter.backend_options), **case.options},
         tf32=adapter.tf32,
         half_accumulation=adapter.half_accumulation,
         observe=case.observe,
         output_dtypes=case.output_dtypes,
         protected=case.protected,
         exact_casts=case.exact_casts,
+        profiles=adapter.claimed_profiles(),
+        device=home,
     )
 
 
@@ -85,21 +153,30 @@ def outcome_of(action: Callable[[], Any]) -> Result:
     """Run `action`, and turn any exception into an outcome."""
     try:
         action()
-    except unittest.SkipTest as skip:
-        return Result(Outcome.SKIPPED, str(skip))
-    except FellBack as fallback:
-        return Result(Outcome.FALLBACK, str(fallback))
-    except Wrong as wrong:
-        return Result(Outcome.WRONG, str(wrong))
     except Exception as error:
-        chain = list(causes(error))
-        for cause in chain:
-            if isinstance(cause, Refused | UnsupportedError):
-                return Result(Outcome.UNSUPPORTED, str(cause))
-        outcome = Outcome.CRASHED if any(map(_is_out_of_memory, chain)) else Outcome.ERROR
-        # Wrappers such as Dynamo's say only that something failed, so the root cause comes first.
-        return Result(outcome, f"{first_line(chain[-1])}\n\n{traceback.format_exc(limit=-8)}")
+        return _result_of(error)
     return Result(Outcome.PASSED)
+
+
+def _result_of(error: Exception) -> Result:
+    if isinstance(error, unittest.SkipTest):
+        return Result(Outcome.SKIPPED, str(error), unclaimed=isinstance(error, Unclaimed))
+    if isinstance(error, FellBack):
+        return Result(Outcome.FALLBACK, str(error))
+    chain, stage = list(causes(error)), progress.stage_of(error)
+    if isinstance(error, Wrong):
+        fault: Any = {name: getattr(error, name) for name in ("kind", "severity", "violates")}
+        return Result(Outcome.WRONG, str(error), stage=stage, **fault)
+    # `torch.compile` compiles during a call, and says so in the error that it raises.
+    if stage in _CALL_STAGES and any(map(torch_compat.is_compile_error, chain)):
+        stage = "compile"
+    for cause in chain:
+        if isinstance(cause, Refused | UnsupportedError):
+            return Result(Outcome.UNSUPPORTED, str(cause), stage=stage)
+    outcome = Outcome.CRASHED if any(map(_is_out_of_memory, chain)) else Outcome.ERROR
+    # Wrappers such as Dynamo's say only that something failed, so the root cause comes first.
+    message = f"{first_line(chain[-1])}\n\n{traceback.format_exc(limit=-8)}"
+    return Result(outcome, message, stage=stage, violates=["1.5"])
 
 
 @contextlib.contextmanager
@@ -119,125 +196,117 @@ def _is_out_of_memory(error: BaseException) -> bool:
     return on_host or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
-def unclaimed(case: Case, adapter: Adapter) -> str | None:
-    """A feature that the case needs and the adapter does not claim, or None."""
-    dtypes = {leaf.dtype for leaf in case.leaves if isinstance(leaf, Random | torch.Tensor)}
-    dtypes |= {case.model.dtype} if isinstance(case.model, Net) else set()
-    if adapter.dtypes is not None and (missing := dtypes.difference(adapter.dtypes)):
-        return ", ".join(sorted(map(str, missing)))
-    if case.is_dynamic and not adapter.dynamic_shapes:
-        return "dynamic shapes"
-    if options := [name for name in case.options if not adapter.honours(name)]:
-        return f"the option {', '.join(sorted(options))}"
-    if (case.in_pytorch or case.accelerated) and not adapter.reports_segments:
-        return "segment reporting"
-    return None
-
-
 def _check_frontend(
-    frontend: str,
-    case: Case,
-    adapter: Adapter,
-    device: torch.device,
-    oracle: Oracle,
-    unobserved: set[str],
+    frontend: str, case: Case, adapter: Adapter, device: torch.device, oracle: Oracle, seen: _Seen
 ) -> None:
     """Compile through one frontend and check the results. Raises `Wrong` or `FellBack`."""
-    module = case.build(device)
-    weights = {name: tensor.clone() for name, tensor in module.state_dict().items()}
-    [call] = case.calls(device, count=1)
+    with progress.stage("compile"):
+        compiled = _compile(frontend, case, adapter, device, oracle.device)
+    breaks = torch_compat.dynamo_counters["graph_break"]
+    breaks.clear()
+    last_call = None if adapter.emulates(device) else _Watched(oracle, seen)
+    check_calls(case, compiled, oracle, device, adapter.reuses_outputs, last_call)
+    with progress.stage("placement"):
+        found = compiled.placement()
+        shown = {
+            "calls": found.graphs,
+            "segments": found.segments,
+            "fallbacks": found.fallbacks,
+            "dispatch": last_call,
+        }
+        seen.unobserved.update(name for name, value in shown.items() if value is None)
+        if seen.dispatched is not None:  # a CUDA graph replays them without the dispatcher
+            left = (".".join(dispatch.dotted(op).split(".")[:2]) for op in found.fallbacks or ())
+            seen.dispatched.update(filter(dispatch.computes, left))
+        placement.check(case, adapter, frontend, found, breaks)
+
+
+@dataclasses.dataclass
+class _Watched:
+    """Wraps a function so that it notes the ops that PyTorch's dispatcher runs for it."""
+
+    oracle: Oracle
+    seen: _Seen
+
+    def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with dispatch.events() as calls:
+            outputs = function(*args, **kwargs)
+        ran = dispatch.computing_ops(calls, self.oracle.ops)
+        self.seen.dispatched = ran | (self.seen.dispatched or set())
+        return outputs
+
+
+def _compile(
+    frontend: str, case: Case, adapter: Adapter, device: torch.device, home: torch.device
+) -> Compiled:
+    module, on_cpu = case.build(device), home != device
+    weights = {name: copy_of(x, on_cpu) for name, x in module.state_dict().items()}
+    [call] = _calls(case, device, home, count=1)
+    if on_cpu and not (weights or any(map(torch.is_tensor, pytree.tree_leaves(call)))):
+        raise unittest.SkipTest(f"it has no tensor to put on {device.type}")
     args, kwargs = requiring_gradients(call) if case.training else call
     request = Request(frontend, module, args, kwargs, case.leaves, case.options, case.training)
     with torch.set_grad_enabled(case.training):
         compiled = adapter.compile(request)
+    for name, x in module.state_dict().items():
+        if name not in weights or not is_unchanged(x.cpu() if on_cpu else x, weights[name]):
+            message = f"compiling changed {name} in the caller's module"
+            raise Wrong(message, kind="mutation", violates=["1.4"])
     if case.training:
-        compiled = Compiled(WithGradients(module, compiled.run), compiled.placement)
-    for name, tensor in module.state_dict().items():
-        if name not in weights or not _unchanged(tensor, weights[name]):
-            raise Wrong(f"compiling changed {name} in the caller's module")
-    breaks = torch_compat.dynamo_counters["graph_break"]
-    breaks.clear()
-    check_calls(case, compiled, oracle, device, adapter.reuses_outputs)
-    placement = compiled.placement()
-    shown = {
-        "calls": placement.graphs,
-        "segments": placement.segments,
-        "fallbacks": placement.fallbacks,
-    }
-    unobserved.update(name for name, value in shown.items() if value is None)
-    if adapter.reports_segments and None in (placement.segments, placement.fallbacks):
-        raise Wrong(f"{adapter.name} claims to report segments and fallbacks, but gave {placement}")
-    _check_placement(case, frontend, placement)
-    # Eager runs the op at a graph break. With no segments reported, only Dynamo's counter shows it.
-    if (
-        breaks
-        and placement.graphs
-        and not (placement.segments or case.breaks_graph or case.may_fall_back)
-    ):
-        raise FellBack(f"Dynamo broke the graph: {next(iter(breaks)).splitlines()[0]}")
+        return Compiled(WithGradients(module, compiled.run), compiled.placement)
+    return compiled
+
+
+def _calls(
+    case: Case, device: torch.device, home: torch.device, count: int | None = None
+) -> list[Call]:
+    calls = case.calls(home, count)
+    return calls if home == device else [moved(call, device) for call in calls]
+
+
+_CALL_STAGES = _FIRST, _LATER, _RESIZED = "first call", "later call", "other shape"
 
 
 def check_calls(
-    case: Case, compiled: Compiled, oracle: Oracle, device: torch.device, reuses_outputs: bool
+    case: Case,
+    compiled: Compiled,
+    oracle: Oracle,
+    device: torch.device,
+    reuses_outputs: bool,
+    last_call: Callable[..., Any] | None = None,
 ) -> None:
-    """Check each call against the oracle, and that it leaves earlier outputs unchanged."""
+    """Check each call against the oracle, and that it leaves earlier outputs unchanged.
+
+    `last_call` is given the compiled function and the last call's arguments, and makes that call.
+    """
+    calls, on_cpu = _calls(case, device, oracle.device), device != oracle.device
+    shapes = [[getattr(x, "shape", None) for x in pytree.tree_leaves(call)] for call in calls]
+    keeps_outputs = requirements.ALIASING in oracle.profiles and not reuses_outputs
     held: list[tuple[torch.Tensor, torch.Tensor]] = []
-    for index, call in enumerate(case.calls(device)):
-        actual, outputs = record(compiled.run, call, case.observe)
+    faults: list[Wrong] = []
+    for index, call in enumerate(calls):
+        is_watched = last_call and index == len(calls) - 1
+        run = functools.partial(last_call, compiled.run) if is_watched else compiled.run  # type: ignore[arg-type]
+        stage = _RESIZED if shapes[index] != shapes[0] else _LATER if index else _FIRST
+        outputs = None
         try:
-            oracle.check(index, actual)
-            if not all(_unchanged(*pair) for pair in held):
-                raise Wrong("it overwrote an output of an earlier call")
+            with progress.stage(stage):
+                actual, outputs = record(run, call, case.observe, on_cpu)
+                oracle.check(index, actual)
+                if not all(is_unchanged(x.cpu() if on_cpu else x, was) for x, was in held):
+                    message = "it overwrote an output of an earlier call"
+                    raise Wrong(message, kind="alias", violates=["3.3"])
         except Wrong as wrong:
-            raise Wrong(f"call {index + 1}: {wrong}") from None
+            wrong.args = (f"call {index + 1}: {wrong}",)
+            faults.append(wrong)
+            # After a fault outside the core profile, go on to see whether the core holds.
+            if requirements.CORE in map(requirements.profile_of, wrong.violates):
+                break
         # Overwrite the outputs, as a caller may. That must not affect a later call.
         tensors = [x for x in pytree.tree_leaves(outputs) if isinstance(x, torch.Tensor)]
-        for tensor in tensors:
-            if 0 not in tensor.stride():
-                tensor.detach().fill_(1)
-        held += [(tensor, tensor.clone()) for tensor in tensors if not reuses_outputs]
-
-
-def _unchanged(now: torch.Tensor, before: torch.Tensor) -> bool:
-    same_kind = (now.dtype, now.shape, now.device) == (before.dtype, before.shape, before.device)
-    return same_kind and (torch.equal(now, before) or bool(identical(now, before).all()))
-
-
-def _check_placement(case: Case, frontend: str, placement: Placement) -> None:
-    """Check the number of compilations, the segments and the fallbacks against the case."""
-    # Dynamo specializes on a size of 1, so a range that includes 1 may compile a second graph.
-    ranges = [size for leaf in case.leaves if isinstance(leaf, Random) for size in leaf.shape]
-    has_one = any(isinstance(size, Dynamic) and size.min < 2 for size in ranges)
-    allowed = 2 if has_one and frontend != EXPORT else 1
-    guarded = frontend != EXPORT and any(isinstance(size, Guarded) for size in ranges)
-    if case.is_dynamic and not guarded and (placement.graphs or 0) > allowed:
-        raise Wrong(f"it compiled {placement.graphs} times for one range of shapes")
-    if placement.graphs == 0 and not case.may_fall_back:
-        raise FellBack("the backend was never called")
-    if placement.fallbacks is None:
-        return
-
-    def among(ops: Any, name: str) -> bool:
-        return any(name in op.split(".") for op in ops)
-
-    inside = {op for segment in placement.segments or () for op in segment}
-    for name in case.in_pytorch:
-        if among(inside, name) or not among(placement.fallbacks, name):
-            raise Wrong(f"{name} must run in PyTorch, but the segments hold {sorted(inside)}")
-    unexpected = {
-        op: reason
-        for op, reason in placement.fallbacks.items()
-        if any(among([op], name) for name in case.accelerated)
-        or not (case.may_fall_back or any(among([op], name) for name in case.in_pytorch))
-    }
-    if unexpected:
-        raise FellBack("; ".join(f"{op}: {reason}" for op, reason in unexpected.items()))
-    if placement.segments is None:
-        return
-    for name in case.accelerated:
-        if not among(inside, name):
-            raise Wrong(f"no segment holds {name}; they hold {sorted(inside)}")
-    copies = (placement.graphs or 1) if case.is_dynamic else 1
-    if case.segments is not None and len(placement.segments) != case.segments * copies:
-        found = [sorted(segment) for segment in placement.segments]
-        raise Wrong(f"expected {case.segments * copies} segments, but found {len(found)}: {found}")
+        for x in tensors:
+            if 0 not in x.stride() and not faults:
+                x.detach().copy_(torch.ones(x.shape, dtype=x.dtype, device=oracle.device))
+        held += [(x, copy_of(x, on_cpu)) for x in tensors if keeps_outputs]
+    if faults:
+        raise Wrong.worst_of(faults)

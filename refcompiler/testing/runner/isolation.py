@@ -18,6 +18,7 @@ from refcompiler.testing.outcomes import Outcome, Result
 from refcompiler.testing.runner.supervisor import supervised
 
 READY = "ready"  # the ticket of a worker's first answer, which says that it has started
+AHEAD = "+"  # follows the ticket on a line that gives some fields of the result ahead of it
 
 _START_SECONDS, _STOP_SECONDS = 600, 60
 _OUTPUT_LIMIT = 16_000
@@ -56,8 +57,10 @@ class Worker:
         threads: int | None = None,
         options: Sequence[str] = (),
         environment: Mapping[str, str] = _KEEP_FREED_MEMORY,
+        claims: Mapping[str, Any] | None = None,
     ) -> None:
-        arguments = [json.dumps(sys.path), backend, device, *options]
+        """`claims` are attributes to set on the adapter."""
+        arguments = [json.dumps(sys.path), backend, device, json.dumps(claims or {}), *options]
         self._command = supervised([sys.executable, "-c", _BOOTSTRAP, *arguments])
         limit = {"OMP_NUM_THREADS": str(threads)} if threads else {}
         self._environment = {**limit, **os.environ, **environment}
@@ -71,16 +74,18 @@ class Worker:
         ticket = uuid.uuid4().hex
         with contextlib.suppress(OSError):  # a dead worker shows as a missing answer
             print(json.dumps([ticket, job]), file=process.stdin, flush=True)
+        known: dict[str, Any] = {"violates": ["1.5"]}
         try:
-            answer = self._answer(ticket, timeout)
+            answer = self._answer(ticket, timeout, known)
         except queue.Empty:
-            result = Result(Outcome.TIMEOUT, f"no result after {timeout:g} s")
+            result = Result(Outcome.TIMEOUT, f"no result after {timeout:g} s", **known)
         except BaseException:
             self.stop()
             raise
         else:
             if answer is None:
-                result = Result(Outcome.CRASHED, f"the process ended with {_exit_reason(process)}")
+                message = f"the process ended with {_exit_reason(process)}"
+                result = Result(Outcome.CRASHED, message, **known)
             else:
                 result = Result(**{**answer, "outcome": Outcome(answer["outcome"])})
         output = self._output()
@@ -123,21 +128,27 @@ class Worker:
         threading.Thread(target=_read_answers, args=(process, self._answers), daemon=True).start()
         threading.Thread(target=_wait_for_exit, args=(process, self._answers), daemon=True).start()
         with contextlib.suppress(queue.Empty):
-            if self._answer(READY, _START_SECONDS) is not None:
+            if self._answer(READY, _START_SECONDS, {}) is not None:
                 return process
         output = self._output()
         self.stop()
         raise WorkerError(f"the process that runs the cases did not start:\n{output}")
 
-    def _answer(self, ticket: str, timeout: float) -> dict[str, Any] | None:
-        """The answer with this ticket, or None if the process ended. Raises `Empty` on timeout."""
+    def _answer(self, ticket: str, timeout: float, known: dict[str, Any]) -> dict[str, Any] | None:
+        """The answer with this ticket, or None if the process ended. Raises `Empty` on timeout.
+
+        What the worker sends ahead of its answer goes into `known`.
+        """
         deadline = time.monotonic() + timeout
         while (left := deadline - time.monotonic()) > 0:
             if (line := self._answers.get(timeout=left)) is None:
                 return None
-            if line.startswith(f"{ticket} "):
-                with contextlib.suppress(ValueError):  # a crash can truncate a line
-                    return json.loads(line.removeprefix(ticket))
+            head, _, fields = line.partition(" ")
+            with contextlib.suppress(ValueError):  # a crash can truncate a line
+                if head == ticket:
+                    return json.loads(fields)
+                if head == ticket + AHEAD:
+                    known.update(json.loads(fields))
         raise queue.Empty
 
     def _output(self) -> str:

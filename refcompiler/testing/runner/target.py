@@ -5,15 +5,17 @@ import functools
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import pytest
 import torch
 
-from refcompiler.errors import OptionError, RefCompilerError
+from refcompiler.errors import RefCompilerError
 from refcompiler.testing import adapters
 from refcompiler.testing.adapters.backend_options import parse_options
 from refcompiler.testing.results import report
+from refcompiler.testing.runner import devices
 from refcompiler.testing.runner.isolation import Worker
 
 
@@ -23,27 +25,46 @@ class Target:
     adapter: adapters.Adapter
     device: torch.device
     options: Sequence[str] = ()  # as given: key=value
+    # The attributes of the adapter that the command line replaces.
+    claims: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def choose(
-        cls, backend: str, device: str | None, options: Sequence[str], worker: int = 0
+        cls,
+        backend: str,
+        device: str | None,
+        options: Sequence[str],
+        worker: int = 0,
+        *,
+        profiles: Sequence[str] = (),
+        training: bool = False,
+        cpu_references: bool = False,
     ) -> "Target":
         """Load the adapter. Unless `device` names one GPU, xdist workers share out the GPUs."""
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())  # for module:attribute, as `python -m pytest` would
         adapter = adapters.load(backend, parse_options(options))
-        return cls(backend, adapter, _device(device, adapter, worker), options)
+        claims: dict[str, Any] = {"cpu_references": True} if cpu_references else {}
+        if profiles:
+            claims["profiles"] = [x for names in profiles for x in names.split(",")]
+        if training:
+            claims["training"] = True
+        vars(adapter).update(claims)
+        adapter.claimed_profiles()  # to refuse an unknown one now
+        return cls(backend, adapter, devices.choose(device, adapter, worker), options, claims)
 
     @property
     def arguments(self) -> list[str]:
         """The command-line arguments that select this target again."""
         options = [word for pair in self.options for word in ("--backend-option", pair)]
+        options += [f"--profile={name}" for name in self.claims.get("profiles", ())]
+        options += ["--cpu-references"] * ("cpu_references" in self.claims)
         return ["--backend", self.backend, *options, "--device", str(self.device)]
 
     def worker(self, one_of: int = 1) -> Worker:
         """A new worker. If it is one of several, it gets an equal share of the CPU threads."""
         threads = max((os.cpu_count() or 1) // one_of, 1) if one_of > 1 else None
-        return Worker(self.backend, str(self.device), threads, self.options)
+        return Worker(self.backend, str(self.device), threads, self.options, claims=self.claims)
 
     @property
     def executor(self) -> str:
@@ -70,25 +91,15 @@ def target_of(config: pytest.Config) -> Target:
         worker = getattr(config, "workerinput", {}).get("workerid", "gw0")
         try:
             index = int(re.sub(r"\D", "", worker) or 0)
-            config.stash[_KEY] = Target.choose(backend, device, options, index)
+            config.stash[_KEY] = Target.choose(
+                backend,
+                device,
+                options,
+                index,
+                profiles=config.getoption("profile"),
+                training=config.getoption("training"),
+                cpu_references=config.getoption("cpu_references"),
+            )
         except RefCompilerError as error:
             raise pytest.UsageError(str(error)) from None
     return config.stash[_KEY]
-
-
-def _device(name: str | None, adapter: adapters.Adapter, worker: int) -> torch.device:
-    gpus = torch.cuda.device_count()
-    if name is None:
-        preferred = ["cuda", "cpu"] if torch.cuda.is_available() else ["cpu"]
-        name = next((kind for kind in preferred if kind in adapter.devices), "cuda")
-    try:
-        device = torch.device(name)
-    except RuntimeError:
-        raise OptionError(f"--device {name}: expected cpu, cuda or cuda:N") from None
-    if device.type not in adapter.devices:
-        raise OptionError(f"--device {name}: {adapter.name} runs on {', '.join(adapter.devices)}")
-    if device.type != "cuda":
-        return torch.device(device.type)
-    if (device.index or 0) >= gpus:
-        raise OptionError(f"--device {name}: PyTorch sees {gpus} GPUs")
-    return torch.device("cuda", worker % gpus if device.index is None else device.index)

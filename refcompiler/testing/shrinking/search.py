@@ -55,6 +55,8 @@ def is_same_fault(result: Result, original: Result) -> bool:
         return False
     if result.outcome is Outcome.ERROR:
         return _error_type(result) == _error_type(original)
+    if result.kind != original.kind or result.severity != original.severity:
+        return False
     # Keep the error well above the bound, or shrinking would end at a barely visible failure.
     return _excess(result) >= min(_excess(original), _CLEAR_EXCESS)
 

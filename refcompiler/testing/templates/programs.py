@@ -98,7 +98,13 @@ class Program:
 
     @functools.cached_property
     def function(self) -> Callable[..., Any]:
-        body = textwrap.indent("\n".join(map(ast.unparse, self.statements)), "    ")
+        lines = list(map(ast.unparse, self.statements))
+        named = zip(self.names, self.operands, strict=True)
+        tensors = [name for name, operand in named if isinstance(operand, Operand)]
+        # The same function may run on the CPU, for the references, and on the backend's device.
+        if tensors and any("device" in line for line in lines):
+            lines.insert(0, f"device = {tensors[0]}.device")
+        body = textwrap.indent("\n".join(lines), "    ")
         scope = {**CONSTANTS, **MODULES, "n": self.setting.size, "device": self._device}
         exec(f"def program({', '.join(self.names)}):\n{body}", scope)
         return scope["program"]  # type: ignore[return-value]

@@ -1,0 +1,50 @@
+"""Chooses the device of a run, and the one that its references are made on."""
+
+import functools
+
+import torch
+
+from refcompiler.errors import OptionError
+from refcompiler.testing.adapters import Adapter
+
+CPU = torch.device("cpu")
+
+
+def choose(name: str | None, adapter: Adapter, worker: int) -> torch.device:
+    """Unless `name` has an index, xdist's workers share out the devices of its type."""
+    if name is None:
+        preferred = sorted(adapter.devices, key=lambda kind: kind == "cpu")
+        name = next(filter(_count, preferred), preferred[0])
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise OptionError(f"--device {name}: expected a device such as cpu or cuda:0") from None
+    # An adapter that names no devices of its own, such as a plain function, may be tried on any.
+    if device.type not in adapter.devices and adapter.devices is not Adapter.devices:
+        raise OptionError(f"--device {name}: {adapter.name} runs on {', '.join(adapter.devices)}")
+    if device.type == "cpu":
+        return CPU
+    if (device.index or 0) >= (count := _count(device.type)):
+        noun = "GPUs" if device.type == "cuda" else f"{device.type} devices"
+        raise OptionError(f"--device {name}: PyTorch sees {count} {noun}")
+    return torch.device(device.type, worker % count if device.index is None else device.index)
+
+
+def _count(kind: str) -> int:
+    module = getattr(torch, kind, None)
+    return module.device_count() if hasattr(module, "device_count") else 0  # type: ignore[union-attr]
+
+
+def of_references(adapter: Adapter, device: torch.device) -> torch.device:
+    """Where eager runs. The CPU has every kernel and float64, which a new device may lack."""
+    on_cpu = device.type != "cuda" if adapter.cpu_references is None else adapter.cpu_references
+    return CPU if on_cpu else device
+
+
+@functools.cache
+def has_eager_kernels(device: torch.device) -> bool:
+    try:
+        torch.randn(2, device=device).add(1)
+    except NotImplementedError:
+        return False
+    return True
