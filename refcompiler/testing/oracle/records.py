@@ -59,7 +59,8 @@ def named_leaves(**nests: Any) -> dict[str, Any]:
 
 
 def copy_of(x: torch.Tensor, on_cpu: bool) -> torch.Tensor:
-    return x.detach().to("cpu" if on_cpu else x.device, copy=True)
+    """For the CPU, this asks nothing of `x`'s device but the transfer."""
+    return (x.to("cpu", copy=True) if on_cpu else x.clone()).detach()
 
 
 def identical(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:

@@ -3,9 +3,11 @@
 import functools
 
 import torch
+from torch import nn
 
 from refcompiler.errors import OptionError
 from refcompiler.testing.adapters import Adapter
+from refcompiler.testing.oracle.references import moved
 
 CPU = torch.device("cpu")
 
@@ -39,6 +41,21 @@ def of_references(adapter: Adapter, device: torch.device) -> torch.device:
     """Where eager runs. The CPU has every kernel and float64, which a new device may lack."""
     on_cpu = device.type != "cuda" if adapter.cpu_references is None else adapter.cpu_references
     return CPU if on_cpu else device
+
+
+def move_weights(module: nn.Module, device: torch.device) -> None:
+    """Like `module.to(device)`, but weights that view each other still do, as in the references."""
+    named = dict(module.named_parameters(remove_duplicate=False))
+    named.update(module.named_buffers(remove_duplicate=False))
+    copies = moved({id(x): x.detach() for x in named.values()}, device)
+    for name, x in named.items():
+        copy = copies[id(x)]
+        if isinstance(x, nn.Parameter):
+            # `Parameter(copy)` would make a second object. A device that is written in Python may
+            # keep a tensor's memory on the first.
+            copy.requires_grad_(x.requires_grad).__class__ = nn.Parameter
+        owner, _, attribute = name.rpartition(".")
+        setattr(module.get_submodule(owner), attribute, copy)
 
 
 @functools.cache

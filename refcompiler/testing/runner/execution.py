@@ -239,8 +239,12 @@ class _Watched:
 def _compile(
     frontend: str, case: Case, adapter: Adapter, device: torch.device, home: torch.device
 ) -> Compiled:
-    module, on_cpu = case.build(device), home != device
-    weights = {name: copy_of(x, on_cpu) for name, x in module.state_dict().items()}
+    module, on_cpu = case.build(home), home != device
+    weights = {name: x.clone() for name, x in module.state_dict().items()}
+    if on_cpu:
+        devices.move_weights(module, device)
+    if case.breaks_graph and not devices.has_eager_kernels(device):
+        raise unittest.SkipTest(f"it needs eager kernels on {device.type}")
     [call] = _calls(case, device, home, count=1)
     if on_cpu and not (weights or any(map(torch.is_tensor, pytree.tree_leaves(call)))):
         raise unittest.SkipTest(f"it has no tensor to put on {device.type}")
@@ -248,7 +252,7 @@ def _compile(
     request = Request(frontend, module, args, kwargs, case.leaves, case.options, case.training)
     with torch.set_grad_enabled(case.training):
         compiled = adapter.compile(request)
-    for name, x in module.state_dict().items():
+    for name, x in module.state_dict(keep_vars=True).items():
         if name not in weights or not is_unchanged(x.cpu() if on_cpu else x, weights[name]):
             message = f"compiling changed {name} in the caller's module"
             raise Wrong(message, kind="mutation", violates=["1.4"])
@@ -306,7 +310,8 @@ def check_calls(
         tensors = [x for x in pytree.tree_leaves(outputs) if isinstance(x, torch.Tensor)]
         for x in tensors:
             if 0 not in x.stride() and not faults:
-                x.detach().copy_(torch.ones(x.shape, dtype=x.dtype, device=oracle.device))
+                with torch.no_grad():
+                    x.copy_(torch.ones(x.shape, dtype=x.dtype, device=oracle.device))
         held += [(x, copy_of(x, on_cpu)) for x in tensors if keeps_outputs]
     if faults:
         raise Wrong.worst_of(faults)
