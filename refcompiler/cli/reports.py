@@ -10,9 +10,11 @@ from refcompiler.errors import OptionError
 from refcompiler.files import refuse_special
 from refcompiler.testing import scoreboard
 from refcompiler.testing.benchmark import runs
-from refcompiler.testing.results import merging, report, summary
+from refcompiler.testing.results import changes, layout, merging, report, summary
 from refcompiler.testing.runner.target import Target
 from refcompiler.testing.shrinking import commands, scripts
+
+_LISTED = 30  # cases in each section of a diff, so that it fits in a comment on a pull request
 
 
 def declare(command: Callable[..., Any]) -> None:
@@ -26,6 +28,16 @@ def declare(command: Callable[..., Any]) -> None:
         writing(_merge, "merged.json", "the report to write"),
     ):
         add("reports", nargs="+", type=Path, metavar="REPORT", help="written by --report-json")
+
+    diff, ops = command(_diff), command(_ops)
+    diff("old", type=Path, metavar="OLD", help="the report to compare with")
+    diff("new", type=Path, metavar="NEW", help="the report to judge")
+    diff("--common", action="store_true", help="compare only the cases that both runs have")
+    diff("--all", action="store_true", help=f"list every change, not {_LISTED} of each sort")
+    ops("reports", nargs="+", type=Path, metavar="REPORT", help="a run, or the parts of one")
+    ops("--all", action="store_true", help="list the ops that work too")
+    for add in (diff, ops):
+        add("--format", choices=layout.FORMATS, default="text", help="(default: text)")
 
     shrink = writing(_shrink, "reproducer.py", "the script to write")
     shrink("case", help="a case's id, or file.py::id")
@@ -57,7 +69,8 @@ def _report(options: argparse.Namespace) -> None:
     timed = {path: runs.read(path) for path in options.reports if runs.is_run(path)}
     reports = merging.merge_alike(merging.read(x) for x in options.reports if x not in timed)
     scoreboard.write(options.output, reports, list(timed.values()))
-    print(f"Wrote {options.output}: {', '.join([*scoreboard.labels(reports), *map(str, timed)])}")
+    shown = ", ".join([*scoreboard.labels(reports), *map(str, timed)])
+    print(f"Wrote {options.output}: {layout.one_line(shown)}")
 
 
 def _merge(options: argparse.Namespace) -> int:
@@ -66,11 +79,26 @@ def _merge(options: argparse.Namespace) -> int:
     merged = merging.merge(parts)
     report.dump(options.output, merged)
     surprises = [case["id"] for case in merged["cases"] if case.get("as_expected") is False]
-    lines = [*summary.by_area(merged["cases"]), *(f"Not as expected: {x}" for x in surprises)]
+    lines = [*summary.of_run(merged), *(f"Not as expected: {x}" for x in surprises)]
     if not merged["complete"]:
         lines.append(f"Incomplete: {merging.why_incomplete(parts)}")
-    print(*lines, f"Wrote {options.output}", sep="\n")
+    print(*map(layout.printable, lines), f"Wrote {options.output}", sep="\n")
     return int(bool(surprises) or not merged["complete"])
+
+
+def _diff(options: argparse.Namespace) -> int:
+    """List what regressed and what was fixed between two reports. Exits with 1 on lost ground."""
+    diff = changes.Diff(merging.read(options.old), merging.read(options.new), options.common)
+    print(*diff.lines(options.format == "markdown", None if options.all else _LISTED), sep="\n")
+    return int(bool(diff.losses))
+
+
+def _ops(options: argparse.Namespace) -> None:
+    """Show each op's support by dtype, with the ops that block the most models first."""
+    run = merging.merge([merging.read(path) for path in options.reports])
+    if not any(case.get("ops") for case in run["cases"]):
+        raise merging.ReportError("no case in the report records its ops; run the suite again")
+    print(*summary.by_op(run, options.all, options.format == "markdown"), sep="\n")
 
 
 def _shrink(options: argparse.Namespace) -> None:

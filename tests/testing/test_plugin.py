@@ -5,6 +5,8 @@ import signal
 import subprocess
 import sys
 import time
+from datetime import datetime, timezone
+from xml.etree import ElementTree
 
 import pytest
 
@@ -29,6 +31,8 @@ def backend(gm, example_inputs):
         torch.empty(1 << 60, dtype=torch.uint8)
     if size == 5:
         return lambda x: (x.cos(),)
+    if size == 8:
+        raise ValueError("\\x1b[31m<bell> \\x07\\x00\\ud800")
     if size == 7:
         return lambda x: (x[torch.full((7,), 99, device=x.device)],)
     return gm.forward
@@ -115,6 +119,28 @@ def test_expectations_under_xdist(suite, tmp_path):
     assert report_in(tmp_path)[1] == {"wrong": "wrong", "mended": "passed", "slow": "passed"}
     assert "passed, but error was expected (was broken)" in output
     assert "1 failed, 1 passed, 1 xfailed" in output
+
+
+def test_junit_xml_and_the_reports_header(suite, tmp_path):
+    options = ["-n", "1", "--junitxml=junit.xml", "--label", "v2", "-k", "not other"]
+    output = suite({"wrong": 5, "raises": 8, "fine": 6, "other": 6}, *options).communicate()[0]
+    tests = {x.get("name"): x for x in ElementTree.parse(tmp_path / "junit.xml").iter("testcase")}
+    assert {name: x.get("classname") for name, x in tests.items()} == dict.fromkeys(
+        ["t/wrong", "t/raises", "t/fine"], "test_suite"
+    )
+    assert {x.get("name"): x.get("value") for x in tests["t/wrong"].iter("property")} == {
+        **{"outcome": "wrong", "requirements": "1.1", "violates": "1.1"},
+        **{"kind": "value", "severity": "critical", "stage": "first call"},
+    }
+    headline = "wrong: a critical value fault at first call, violates 1.1 (Values agree with"
+    assert headline in tests["t/wrong"].find("failure").get("message") and headline in output
+    assert r"ValueError: <bell> \x07\x00\ud800" in tests["t/raises"].find("failure").text
+    assert "Likely causes of 2 failures" in output and "Correctness: core 33.3% (1/3)" in output
+
+    report = merging.read(tmp_path / "out" / "report.json")
+    assert report["selected_by"] == {"paths": ["."], "--tier": ["standard"], "-k": ["not other"]}
+    age = datetime.now(timezone.utc) - datetime.fromisoformat(report["date"])
+    assert report["label"] == "v2" and 0 <= age.total_seconds() < 600
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")

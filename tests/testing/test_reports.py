@@ -9,6 +9,8 @@ from refcompiler import cli
 from refcompiler.testing import scoreboard
 from refcompiler.testing.results import merging, report, summary
 
+from .made_up_reports import case, run
+
 # As the first release wrote it.
 OLDEST = {
     "schema": 1,
@@ -22,6 +24,8 @@ OLDEST = {
         {"id": "a/one", "outcome": "passed", "as_expected": True, "seconds": 0.2, "message": ""}
     ],
 }
+BAD_FIELDS = {"kind": "odd", "severity": [], "stage": 1, "unclaimed": "yes", "computes": 1}
+BAD_FIELDS |= {"requirements": ["9.1"], "violates": "1.1", "ops": ["add"], "dispatched": None}
 
 
 def write(folder, name, cases=None, **header):
@@ -85,16 +89,16 @@ def test_a_merged_report_claims_only_a_tier_that_every_part_reached(tmp_path, al
 
 
 def test_an_older_reports_long_message_is_shortened(tmp_path):
-    case = {"id": "a/one", "outcome": "error", "message": "x" * 100_000}
-    (tmp_path / "old.json").write_text(json.dumps({**OLDEST, "cases": [case]}))
+    long = {"id": "a/one", "outcome": "error", "message": "x" * 100_000}
+    (tmp_path / "old.json").write_text(json.dumps({**OLDEST, "cases": [long]}))
     assert len(merge(tmp_path, str(tmp_path / "old.json"))[1]["cases"][0]["message"]) <= 8_000
 
 
 def test_an_id_that_is_used_twice_keeps_its_worse_outcome():
-    run = report.Report(None)
-    for outcome in ("skipped", "wrong", "passed"):
-        run.add({"id": "a/one", "outcome": outcome})
-    assert run.totals() == {"wrong": 1}
+    twice = report.Report(None)
+    for outcome in ("skipped", "value", "alias", "passed"):
+        twice.add(case("a/one", outcome))
+    assert twice.totals() == {"wrong": 1} and twice.cases["a/one"]["kind"] == "value"
 
 
 def test_a_surprise_in_a_shard_fails_the_merge(tmp_path, capsys):
@@ -117,6 +121,14 @@ def test_a_surprise_in_a_shard_fails_the_merge(tmp_path, capsys):
         ({"cases": [{"id": "a", "outcome": "wrong", "error": float("nan")}]}, "a has a bad"),
         ({"shard": "3/2"}, "not like 2/4"),
         ({"stale": "a"}, "stale is not a list"),
+        ({"date": "today"}, "date is not an ISO 8601 time"),
+        ({"label": 7}, "label is not a string"),
+        ({"profiles": ["fast"]}, "profiles is not a list of core, "),
+        ({"selected_by": {"-k": "a"}}, "selected_by is not"),
+        *(
+            ({"cases": [{"id": "a", "outcome": "wrong", name: value}]}, f"a: {name} is not")
+            for name, value in BAD_FIELDS.items()
+        ),
         ({"backend": "other"}, "the reports differ in backend: 'mine' and 'other'"),
         ({"backend_options": ["a=1"]}, "differ in backend_options"),
     ],
@@ -133,10 +145,10 @@ def test_a_bad_report_is_refused_and_nothing_is_written(tmp_path, capsys, conten
 def test_the_summary_by_area():
     outcomes = {"a/1": "passed", "a/2": "passed", "a/3": "wrong", "long/1": "skipped"}
     assert list(summary.by_area([{"id": id, "outcome": x} for id, x in outcomes.items()])) == [
-        "area  cases  passed  skipped  wrong  score",
-        "a         3       2        .      1    66%",
-        "long      1       .        1      .     0%",
-        "all       4       2        1      1    50%",
+        "area  cases  passed  skipped  wrong",
+        "a         3       2        .      1",
+        "long      1       .        1      .",
+        "all       4       2        1      1",
     ]
 
 
@@ -149,3 +161,26 @@ def test_runs_of_one_backend_get_the_shortest_labels_that_differ(tmp_path):
         "mine (executor mine, options none)",
         "mine (executor mine, options fast=1)",
     ]
+
+
+def test_only_the_shards_of_one_run_are_joined():
+    def shard(day, index):
+        given = {"--tier": ["quick"], "--shard": [f"{index}/2"]}
+        header = {"shard": f"{index}/2", "date": f"2026-01-0{day}T0{index}:00:00+00:00"}
+        return run(case(f"{day}/{index}"), selected_by=given, **header)
+
+    again = [run(case("a"), label="v2")] * 2
+    runs = merging.merge_alike([shard(2, 1), shard(1, 2), shard(2, 2), shard(1, 1), *again])
+    ids = [[x["id"] for x in each["cases"]] for each in runs]
+    assert ids == [["a"], ["a"], ["1/1", "1/2"], ["2/1", "2/2"]]
+    assert runs[2]["selected_by"] == {"--tier": ["quick"]} and runs[2]["complete"]
+    assert scoreboard.labels(runs) == [
+        *("mine (v2, run 1)", "mine (v2, run 2)"),
+        *("mine (date 2026-01-01)", "mine (date 2026-01-02)"),
+    ]
+
+
+def test_parts_are_scored_together_only_under_one_claim():
+    with pytest.raises(merging.ReportError, match="differ in profiles"):
+        merging.merge([run(), run(profiles=["core"])])
+    assert "profiles" not in merging.merge([run(), run(profiles=None)])

@@ -9,21 +9,20 @@ import pytest
 from refcompiler import cli
 
 from ..saved_runs import saved_run
+from .made_up_reports import case, run, saved
 
 webdriver = pytest.importorskip("selenium.webdriver")
 
 MARKUP = "</script><img src=x onerror=\"document.title='owned'\"><!-- $data &amp; <b>bold</b>"
+ADD, GELU = "opinfo/add/float32/5x", "opinfo/F.gelu/float32/5x"
+CLOSE, FAR = {"error": 0, "bound": 1e-6}, {"error": 0.1, "bound": 1e-6}
 RUNS = {
-    "good": {
-        "opinfo/add/float32/5x": "passed",
-        "opinfo/F.gelu/float32/5x": "passed",
-        "models/m": "passed",
-    },
-    MARKUP: {
-        "opinfo/add/float32/5x": "wrong",
-        "opinfo/F.gelu/float32/5x": "passed",
-        "models/m": "skipped",
-    },
+    "good": [case(ADD, **CLOSE), case(GELU, ops="gelu", **CLOSE), case("models/m", **CLOSE)],
+    MARKUP: [
+        case(ADD, "value", message=MARKUP, stage=MARKUP, **FAR),
+        case(GELU, ops="gelu", **CLOSE),
+        case("models/m", "skipped", unclaimed=True),
+    ],
 }
 
 
@@ -46,23 +45,26 @@ def browser():
 
 
 @pytest.fixture
-def page(browser, tmp_path):
-    for number, (backend, outcomes) in enumerate(RUNS.items()):
-        cases = [
-            {"id": id, "outcome": outcome, "message": MARKUP * (outcome == "wrong")}
-            | ({} if outcome == "skipped" else {"error": 0.1 * (outcome == "wrong"), "bound": 1e-6})
-            for id, outcome in outcomes.items()
-        ]
-        header = {"schema": 1, "backend": backend, "executor": "e", "environment": {"v": MARKUP}}
-        header["unobserved"] = ["fallbacks"] * number
-        for shard, part in (("1/2", cases[:1]), ("2/2", cases[1:])):
-            report = {**header, "shard": shard, "cases": part}
-            (tmp_path / f"{number}{shard[0]}.json").write_text(json.dumps(report))
-    reports = sorted(map(str, tmp_path.glob("*.json")), reverse=True)
-    assert cli.main(["report", *reports, "-o", str(tmp_path / "page.html")]) == 0
-    browser.get((tmp_path / "page.html").as_uri())
-    yield browser
+def show(browser, tmp_path):
+    def open_page(*reports):
+        page = tmp_path / "page.html"
+        assert cli.main(["report", *saved(tmp_path, *reports), "-o", str(page)]) == 0
+        browser.get(page.as_uri())
+        return browser
+
+    yield open_page
     assert browser.get_log("browser") == []
+
+
+@pytest.fixture
+def page(show):
+    shards = [
+        run(*part, backend=backend, shard=shard, environment={"v": MARKUP}, profiles=["core"])
+        | {"unobserved": ["fallbacks"] * number}
+        for number, (backend, cases) in enumerate(RUNS.items())
+        for shard, part in (("1/2", cases[:1]), ("2/2", cases[1:]))
+    ]
+    return show(*reversed(shards))
 
 
 def find(page, selector):
@@ -73,30 +75,60 @@ def texts(page, selector):
     return [element.text for element in find(page, selector)]
 
 
-def test_backends_by_area_and_by_op(page):
-    assert texts(page, ".score") == ["100%", "33.3%"]
+def test_scores_and_areas(page):
+    assert texts(page, ".scores [data-name=core] b") == ["100%", "33.3%"]
+    assert texts(page, ".scores [data-name=aliasing]") == ["not claimed"] * 2
     assert texts(page, "#areas tbody :is(th, td)") == [
         *("models", "1/1", "skipped"),
         *("opinfo", "2/2", "1/2✕1"),
     ]
-    assert texts(page, "#ops tbody th") == ["add", "gelu"]
     assert "Latency" not in texts(page, "h2")
-    notes = texts(page, ".run small")
-    assert ["whether it left ops to PyTorch" in note for note in notes] == [False, True]
+    assert ["whether it left ops to PyTorch" in x for x in texts(page, "dd")] == [False, True]
 
 
-def test_filters(page):
+def test_it_opens_on_the_faults_and_filters(page):
     listed = "#cases tbody th"
+    assert texts(page, listed) == [ADD]
+    find(page, "#outcome [value='']")[0].click()
     find(page, "#search")[0].send_keys("GELU")
-    assert texts(page, listed) == ["opinfo/F.gelu/float32/5x"]
+    assert texts(page, listed) == [GELU]
     find(page, "#search")[0].send_keys("!")
     assert texts(page, "#count") == ["No case matches the filters."]
-    page.refresh()
-    find(page, "#outcome [value=faults]")[0].click()
-    assert texts(page, listed) == ["opinfo/add/float32/5x"]
-    page.refresh()
     find(page, "#areas button")[0].click()
     assert (texts(page, listed), texts(page, "#cases thead th")) == (["models/m"], ["case", "good"])
+
+
+def test_causes_and_missing_ops_lead_to_their_cases(show):
+    bad = [case("models/m", "value", "erf add"), case("a/erf", "value", "erf")]
+    page = show(run(*bad, case("a/add"), case("a/mul", "unsupported", "mul", message="no")))
+    assert texts(page, "#causes li button span") == ["aten.erf", "aten.mul: no"]
+    find(page, "#causes li button")[1].click()
+    assert texts(page, "#cases tbody th") == ["a/mul"]
+    assert texts(page, "#support tbody tr") == ["aten.erf\n1 wrong", "aten.mul\n0 unsupported"]
+    find(page, "#support tbody button")[0].click()
+    assert texts(page, "#cases tbody th") == ["a/erf", "models/m"]
+    find(page, "#causes a")[0].click()
+    assert texts(page, ":target th") == ["1.1 Values agree with eager's"]
+
+
+def test_two_runs_of_one_backend_stand_side_by_side(show):
+    days = {"mon": ["passed", "alias", "passed"], "tue": ["passed", "value", "error"]}
+    page = show(*(run(*map(case, "abc", outcomes), label=day) for day, outcomes in days.items()))
+    assert texts(page, "#cases thead th") == ["case", "mine (mon)", "mine (tue)"]
+    find(page, "#outcome [value=differs]")[0].click()
+    assert texts(page, "#cases tbody td") == ["wrong", "wrong", "passed", "error"]
+
+
+def test_who_is_ranked(show):
+    page = show(
+        run({"id": "a", "outcome": "passed"}, backend="old", profiles=None),
+        run(*(case(x, dispatched=["aten.add"]) for x in "ab"), backend="forward"),
+        run(case("a"), case("b", "value"), backend="real"),
+    )
+    assert texts(page, ".run strong") == ["real", "forward", "old"]
+    assert texts(page, ".rank") == ["1"] and texts(page, ".totals")[-1] == "1 passed"
+    assert texts(page, "[data-name=acceleration] b") == ["50%", "0%"]
+    assert ["Not comparable" in text for text in texts(page, ".scores caption")] == [True] * 2
 
 
 def test_a_broken_bound_lies_above_the_diagonal(page):

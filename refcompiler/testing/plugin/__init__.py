@@ -4,6 +4,7 @@ import os
 import shlex
 import threading
 import time
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,10 @@ from refcompiler.testing.outcomes import Outcome, Result
 from refcompiler.testing.plugin import ops
 from refcompiler.testing.plugin.selection import is_in_shard, selection_of
 from refcompiler.testing.plugin.session import PROPERTY, SELECTION, Expected, Recorder
-from refcompiler.testing.requirements import TRAINING
+from refcompiler.testing.requirements import TRAINING, cited
 from refcompiler.testing.results import expectations
-from refcompiler.testing.results.merging import parse_shard
+from refcompiler.testing.results.layout import printable
+from refcompiler.testing.results.validation import parse_shard
 from refcompiler.testing.runner import catalog
 from refcompiler.testing.runner.isolation import Worker, WorkerError
 from refcompiler.testing.runner.target import target_of
@@ -27,6 +29,7 @@ pytest_plugins = ["refcompiler.testing.benchmark.plugin"]
 _CONTROLLER = "refcompiler_controller_pid"
 _EXPECTED = pytest.StashKey[Expected]()
 _OTHER_SHARDS = pytest.StashKey[list[pytest.Item]]()
+_RECORD = pytest.StashKey[tuple[dict[str, Any], list[str], str]]()
 _WORKER = pytest.StashKey[Worker]()
 
 
@@ -175,13 +178,23 @@ def pytest_collection_finish(session: pytest.Session) -> None:
         config.stash[_EXPECTED].of(catalog.suite_of(file))
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> None:
-    """Record a case that a skip mark or an exception ended before it had a result."""
-    if isinstance(item, CaseItem) and call.excinfo and PROPERTY not in dict(item.user_properties):
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    """Attach a case's entry to pytest's report, which xdist sends to the controller."""
+    if not isinstance(item, CaseItem) or call.when == "teardown":
+        return (yield)
+    if call.excinfo and _RECORD not in item.stash:  # a skip mark or an exception ended it early
         is_skip = call.excinfo.errisinstance((pytest.skip.Exception, pytest.xfail.Exception))
         outcome = Outcome.SKIPPED if is_skip else Outcome.ERROR
         item.record(Result(outcome, first_line(call.excinfo.value)), call.duration)
+    report = yield
+    # As an attribute, since JUnit XML would print a user property.
+    setattr(report, PROPERTY, item.stash.get(_RECORD, None))
+    if report.skipped and isinstance(report.longrepr, tuple):  # name the case's file, not this one
+        report.longrepr = (str(item.path), 1, report.longrepr[2])
+    return report
 
 
 class CaseItem(pytest.Item):
@@ -203,10 +216,11 @@ class CaseItem(pytest.Item):
         except WorkerError as error:
             pytest.exit(str(error), pytest.ExitCode.INTERNAL_ERROR)
         surprise = self.record(result, time.monotonic() - started)
-        message = _printable(result.message)
-        self.add_report_section("call", "output", _printable(output))
+        message = printable(result.message)
+        self.add_report_section("call", "output", printable(output))
         if surprise and not config.getoption("update_expectations"):
-            pytest.fail(f"{surprise}: {message}\n\n{self._commands(result.outcome)}", pytrace=False)
+            headline = _headline(printable(surprise), result)
+            pytest.fail(f"{headline}\n{message}\n\n{self._commands(result.outcome)}", pytrace=False)
         if result.outcome is Outcome.SKIPPED:
             pytest.skip(message)
         if result.outcome is not Outcome.PASSED:
@@ -221,12 +235,19 @@ class CaseItem(pytest.Item):
             "outcome": result.outcome.value,
             "as_expected": surprise is None,
             "seconds": round(seconds, 3),
-            "message": _printable(result.message),
+            "message": result.message.encode(errors="backslashreplace").decode(),  # for xdist
             **result.details,
         }
         if result.bound is not None:
             entry.update(error=float(f"{result.error:.3g}"), bound=float(f"{result.bound:.3g}"))
-        self.user_properties.append((PROPERTY, (entry, result.unobserved, str(self.suite))))
+        self.stash[_RECORD] = entry, list(result.unobserved), str(self.suite)
+        properties = {
+            "outcome": result.outcome.value,
+            "requirements": " ".join(result.requirements),
+            "violates": " ".join(result.violates),
+            **{name: getattr(result, name) for name in ("kind", "severity", "stage")},
+        }
+        self.user_properties += [(name, text) for name, text in properties.items() if text]
         return surprise
 
     def _commands(self, outcome: Outcome) -> str:
@@ -247,6 +268,10 @@ class CaseItem(pytest.Item):
         return self.path, 0, self.name
 
 
-def _printable(text: str) -> str:
-    """Escape lone surrogates, which xdist cannot send."""
-    return text.encode(errors="backslashreplace").decode()
+def _headline(surprise: str, result: Result) -> str:
+    """Such as "wrong: a critical value fault at first call, violates 1.1 (Values agree...)"."""
+    fault = f"a {result.severity} {result.kind} fault" if result.kind else ""
+    where = " ".join(filter(None, [fault, result.stage and f"at {result.stage}"]))
+    violates = f"violates {cited(result.violates)}" if result.violates else ""
+    details = ", ".join(filter(None, [where, violates]))
+    return f"{surprise}: {details}" if details else surprise

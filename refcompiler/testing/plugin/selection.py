@@ -8,7 +8,7 @@ from typing import TypedDict
 
 import pytest
 
-from refcompiler.testing.results.merging import parse_shard
+from refcompiler.testing.results.validation import parse_shard
 
 # The options that decide which cases run, with pytest's name for the value of each.
 _SELECTING = {

@@ -101,8 +101,7 @@ class Recorder:
             self._config.stash[SELECTION] = selection
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        found: Any = dict(report.user_properties).get(PROPERTY)
-        if found and report.when != "teardown":
+        if found := getattr(report, PROPERTY, None):
             entry, unobserved, folder = found
             self._report.unobserved.update(unobserved)
             self._report.add(entry)
@@ -157,8 +156,9 @@ class Recorder:
             return
         terminalreporter.section("conformance")
         totals = ", ".join(f"{count} {name}" for name, count in report.totals().items())
+        for line in summary.of_run(report.content(), self._config.getoption("verbose") > 0):
+            terminalreporter.write_line(line)
         for line in (
-            *summary.by_area(report.cases.values()),
             f"Outcomes of {target.adapter.name} on {target.executor}: {totals}",
             summary.blind_spots(report.unobserved),
             *self._notes,

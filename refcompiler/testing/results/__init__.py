@@ -1,1 +1,1 @@
-"""What a run leaves behind: reports, summaries and expectations files."""
+"""What a run leaves behind: reports, scores, causes, summaries and expectations files."""

@@ -1,75 +1,34 @@
 """Reads reports, and merges the parts of a run that was split, such as by `--shard`."""
 
 import json
-import math
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from refcompiler.errors import RefCompilerError
 from refcompiler.testing.cases import TIERS
-from refcompiler.testing.outcomes import Outcome, shortened
-from refcompiler.testing.results.report import SCHEMA, rank, totals
+from refcompiler.testing.outcomes import shortened
+from refcompiler.testing.results.report import badness, totals
+from refcompiler.testing.results.validation import LISTS, parse_shard, validate
 
 Content = dict[str, Any]
 
 # The parts of one run may differ in these environment fields, and in no others.
 _MACHINE = ("hardware", "platform", "python")
-_HEADER = {"backend": str, "executor": str, "environment": dict, "cases": list}
-_OPTIONAL = {"tier": str, "complete": bool, "shard": str, "selection": str}
-_LISTS = ("backend_options", "unobserved", "stale")
-_SHARD = re.compile(r"(\d{1,6})/(\d{1,6})", re.ASCII)
+_OF_A_PART = ("shard", "selection", "cases", "date", "label", "profiles", "selected_by")
 
 
 class ReportError(RefCompilerError):
     """A file is not a report, or reports do not belong together."""
 
 
-def parse_shard(text: str) -> tuple[int, int]:
-    match = _SHARD.fullmatch(text)
-    if not (match and 1 <= int(match[1]) <= int(match[2])):
-        raise ValueError(f"the shard {text!r} is not like 2/4, counting from 1")
-    return int(match[1]), int(match[2])
-
-
 def read(path: Path) -> Content:
     try:
         content = json.loads(path.read_bytes())
-        _validate(content)
+        validate(content)
     except (OSError, ValueError, RecursionError) as error:
         raise ReportError(f"cannot read the report {path}: {error}") from None
-    return {"tier": "standard", "complete": True, **{name: [] for name in _LISTS}, **content}
-
-
-def _validate(content: Any) -> None:
-    if not isinstance(content, dict) or type(content.get("schema")) is not int:
-        raise ValueError("it has no schema number, so --report-json did not write it")
-    if not 1 <= content["schema"] <= SCHEMA:
-        raise ValueError(
-            f"it has schema {content['schema']}, and this release reads up to {SCHEMA}"
-        )
-    for name, kind in {**_HEADER, **_OPTIONAL}.items():
-        if (name in content or name in _HEADER) and not isinstance(content.get(name), kind):
-            raise ValueError(f"{name} is missing, or is not a {kind.__name__}")
-    for name in _LISTS:
-        words = content.get(name, [])
-        if not (isinstance(words, list) and all(isinstance(word, str) for word in words)):
-            raise ValueError(f"{name} is not a list of strings")
-    if content.get("tier", TIERS[0]) not in TIERS:
-        raise ValueError(f"the tier {content['tier']!r} is not one of {', '.join(TIERS)}")
-    if "shard" in content:
-        parse_shard(content["shard"])
-    for number, case in enumerate(content["cases"], start=1):
-        if not (isinstance(case, dict) and isinstance(case.get("id"), str)):
-            raise ValueError(f"case {number} has no id")
-        if case.get("outcome") not in list(Outcome):
-            raise ValueError(f"{case['id']} has the unknown outcome {case.get('outcome')!r}")
-        figures = [case.get(name, 0) for name in ("error", "bound", "seconds")]
-        if not isinstance(case.get("message", ""), str) or not all(
-            isinstance(x, int | float) and 0 <= x < math.inf for x in figures
-        ):
-            raise ValueError(f"{case['id']} has a bad message, error, bound or time")
+    return {"tier": "standard", "complete": True, **{name: [] for name in LISTS}, **content}
 
 
 def identity(report: Content) -> dict[str, str]:
@@ -83,10 +42,31 @@ def identity(report: Content) -> dict[str, str]:
 
 
 def merge_alike(reports: Iterable[Content]) -> list[Content]:
-    groups: dict[frozenset[tuple[str, str]], list[Content]] = {}
-    for report in reports:
-        groups.setdefault(frozenset(identity(report).items()), []).append(report)
-    return [merge(group) for group in groups.values()]
+    """Join the shards of each run, and leave any other report as a run of its own, oldest first."""
+    runs: list[list[Content]] = []
+    for report in sorted(reports, key=lambda report: report.get("date", "")):
+        fitting = [run for run in runs if all(_is_other_shard(report, part) for part in run)]
+        if fitting:
+            fitting[-1].append(report)
+        else:
+            runs.append([report])
+    return [merge(run) for run in runs]
+
+
+def _is_other_shard(one: Content, other: Content) -> bool:
+    if not ("shard" in one and "shard" in other and _select_alike(one, other)):
+        return False
+    (index, count), (other_index, other_count) = (parse_shard(x["shard"]) for x in (one, other))
+    return (
+        (count, identity(one), one.get("label"))
+        == (other_count, identity(other), other.get("label"))
+        and index != other_index
+        and len(_claims([one, other])) < 2
+    )
+
+
+def _claims(reports: Iterable[Content]) -> list[str]:
+    return sorted({" ".join(sorted(x["profiles"])) for x in reports if "profiles" in x})
 
 
 def merge(reports: Sequence[Content]) -> Content:
@@ -102,7 +82,9 @@ def merge(reports: Sequence[Content]) -> Content:
                 raise ReportError(
                     f"the reports differ in {name}: {first.get(name)!r} and {other.get(name)!r}"
                 )
-    every = sorted((case for report in reports for case in report["cases"]), key=rank)
+    if len(claims := _claims(reports)) > 1:
+        raise ReportError(f"the reports differ in profiles: {claims[0]!r} and {claims[1]!r}")
+    every = sorted((case for report in reports for case in report["cases"]), key=badness)
     cases = sorted({case["id"]: case for case in every}.values(), key=lambda case: case["id"])
     cases = [{**x, "message": shortened(x["message"])} if "message" in x else x for x in cases]
     environment = dict(reports[0]["environment"])
@@ -110,7 +92,8 @@ def merge(reports: Sequence[Content]) -> Content:
         seen = {str(report["environment"].get(name, environment[name])) for report in reports}
         environment[name] = ", ".join(sorted(seen))
     merged = {
-        **{k: v for k, v in reports[0].items() if k not in ("shard", "selection", "cases")},
+        **{k: v for k, v in reports[0].items() if k not in _OF_A_PART},
+        **_provenance(reports),
         "tier": _tier(reports),
         "environment": environment,
         "complete": all(report["complete"] for report in reports) and not missing_shard(reports),
@@ -119,6 +102,24 @@ def merge(reports: Sequence[Content]) -> Content:
     for name in ("unobserved", "stale"):
         merged[name] = sorted({word for report in reports for word in report[name]})
     return {**merged, "cases": cases}
+
+
+def _provenance(reports: Sequence[Content]) -> Content:
+    """The first date, every label and every selection. A part with no profiles cannot be scored."""
+    dates, labels = (sorted({x[name] for x in reports if name in x}) for name in ("date", "label"))
+    given: dict[str, list[str]] = {}
+    for report in reports:
+        for flag, values in report.get("selected_by", {}).items():
+            given[flag] = list(dict.fromkeys([*given.get(flag, ()), *values]))
+    if not missing_shard(reports):
+        given.pop("--shard", None)
+    found = {
+        "date": dates and dates[0],
+        "label": ", ".join(labels),
+        "profiles": all("profiles" in report for report in reports) and reports[0]["profiles"],
+        "selected_by": given,
+    }
+    return {name: value for name, value in found.items() if value}
 
 
 def missing_shard(reports: Iterable[Content]) -> str | None:

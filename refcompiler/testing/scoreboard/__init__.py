@@ -4,7 +4,6 @@ import base64
 import hashlib
 import json
 import string
-from collections import Counter
 from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
@@ -12,42 +11,33 @@ from pathlib import Path
 from refcompiler.files import replace_file
 from refcompiler.testing.benchmark import tables
 from refcompiler.testing.benchmark.runs import Run
-from refcompiler.testing.outcomes import Outcome
-from refcompiler.testing.results import summary
 from refcompiler.testing.results.merging import Content, identity
+from refcompiler.testing.scoreboard.data import page_data
 
 
 def labels(reports: Sequence[Content]) -> list[str]:
-    """A label for each report: its backend's name, plus details if several share that name."""
-    facts = [identity(report) for report in reports]
+    """A name for each report: its backend and label, then whatever sets it apart from its like."""
+    facts = [{**identity(report), "label": report.get("label", "")} for report in reports]
+    for own, report in zip(facts, reports, strict=True):
+        own["date"] = report.get("date", "")[:10]
+        own["at"] = report.get("date", "")[11:19]
     names = []
     for own in facts:
-        rivals, details = [other for other in facts if other["backend"] == own["backend"]], []
+        rivals = [x for x in facts if (x["backend"], x["label"]) == (own["backend"], own["label"])]
+        details = [own["label"]] if own["label"] else []
         for key in dict.fromkeys(["executor", *own]):
-            if len(alike := [other for other in rivals if other.get(key) == own[key]]) < len(
-                rivals
-            ):
+            alike = [other for other in rivals if other.get(key) == own[key]]
+            if len(alike) < len(rivals):
                 rivals = alike
                 details.append(f"{key.removeprefix('backend_')} {own[key] or 'none'}")
+        if len(rivals) > 1:
+            details.append(f"run {[x is own for x in rivals].index(True) + 1}")
         names.append(f"{own['backend']} ({', '.join(details)})" if details else own["backend"])
     return names
 
 
 def write(path: Path, reports: Sequence[Content], benchmarks: Sequence[Run] = ()) -> None:
-    runs = [
-        {
-            "label": label,
-            "facts": _facts(report),
-            "notes": _notes(report),
-            "cases": [
-                [case["id"], case["outcome"], *map(case.get, ("message", "error", "bound"))]
-                for case in report["cases"]
-            ],
-        }
-        for label, report in zip(labels(reports), reports, strict=True)
-    ]
-    runs.sort(key=lambda run: -Counter(case[1] for case in run["cases"])[Outcome.PASSED.value])
-    content = {"outcomes": list(Outcome), "runs": runs, "timings": list(map(_timings, benchmarks))}
+    content = {**page_data(reports, labels(reports)), "timings": list(map(_timings, benchmarks))}
     data = json.dumps(content, separators=(",", ":"))
     html, style, script = (
         (resources.files(__name__) / f"page.{kind}").read_text("utf-8")
@@ -73,17 +63,6 @@ def _timings(run: Run) -> dict[str, object]:
             for workload, own in tables.latencies(run.rows).items()
         ],
     }
-
-
-def _facts(report: Content) -> str:
-    environment = [f"{name} {value}" for name, value in report["environment"].items()]
-    run = [f"executor {report['executor']}", f"{report['tier']} tier"]
-    return ", ".join([*run, *environment, *report["backend_options"]])
-
-
-def _notes(report: Content) -> str:
-    cut_short = "" if report["complete"] else "The run is incomplete. "
-    return cut_short + summary.blind_spots(report["unobserved"])
 
 
 def _hash(text: str) -> str:
