@@ -129,8 +129,12 @@ def test_junit_xml_and_the_reports_header(suite, tmp_path):
         ["t/wrong", "t/raises", "t/fine"], "test_suite"
     )
     assert {x.get("name"): x.get("value") for x in tests["t/wrong"].iter("property")} == {
-        **{"outcome": "wrong", "requirements": "1.1", "violates": "1.1"},
-        **{"kind": "value", "severity": "critical", "stage": "first call"},
+        "outcome": "wrong",
+        "requirements": "1.1",
+        "violates": "1.1",
+        "kind": "value",
+        "severity": "critical",
+        "stage": "first call",
     }
     headline = "wrong: a critical value fault at first call, violates 1.1 (Values agree with"
     assert headline in tests["t/wrong"].find("failure").get("message") and headline in output

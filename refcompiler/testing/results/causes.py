@@ -64,7 +64,8 @@ class _Suspect(NamedTuple):
 
 def likely_causes(cases: Collection[Entry]) -> list[Cause]:
     """The causes of every fault and refusal, worst first. A case has exactly one."""
-    evidence, found = Evidence(cases), []
+    evidence = Evidence(cases)
+    found: list[Cause] = []
     for outcome, failed in _grouped(filter(is_failure, cases), lambda x: x["outcome"]).items():
         explain = _of_wrong_results if outcome == Outcome.WRONG else _of_messages
         found += explain(failed, evidence)
