@@ -34,6 +34,7 @@ class Cause:
     title: str
     cases: list[Entry]
     op: str = ""  # the op to blame, if there is one
+    is_remainder: bool = False  # its cases have only their kind in common
 
     @property
     def example(self) -> Entry:
@@ -69,7 +70,7 @@ def likely_causes(cases: Collection[Entry]) -> list[Cause]:
     for outcome, failed in _grouped(filter(is_failure, cases), lambda x: x["outcome"]).items():
         explain = _of_wrong_results if outcome == Outcome.WRONG else _of_messages
         found += explain(failed, evidence)
-    return sorted(found, key=lambda cause: (-_urgency(cause), -len(cause.cases), cause.title))
+    return sorted(found, key=lambda x: (-_urgency(x), x.is_remainder, -len(x.cases), x.title))
 
 
 def _urgency(cause: Cause) -> int:
@@ -145,7 +146,8 @@ def _of_wrong_results(failed: Sequence[Entry], evidence: Evidence) -> Iterator[C
         yield Cause(title, cases, suspect.op)
     for kind, cases in _grouped(left.values(), lambda case: case.get("kind", "")).items():
         op = _shared_op(cases, Counter(x for case in cases for x in case.get("ops", ())), evidence)
-        yield Cause(op or f"{kind or 'wrong'} faults that no one op explains", cases, op)
+        title = op or f"{kind} faults that no one op explains".lstrip()
+        yield Cause(title, cases, op, is_remainder=not op and kind not in _STRUCTURAL)
 
 
 def _cover(failed: Sequence[Entry], evidence: Evidence) -> Iterator[tuple[_Suspect, list[Entry]]]:

@@ -114,8 +114,12 @@ def groups(reports: Sequence[Mapping[str, Any]]) -> list[Group]:
 
 def _group(runs: Mapping[int, Mapping[str, Any]]) -> Group:
     cases = [case for report in runs.values() for case in report["cases"]]
-    scored = [case for report in runs.values() if "profiles" in report for case in report["cases"]]
-    left_out = {case["id"] for case in scored if _is_environments_skip(case)}
+    left_out = {
+        case["id"]
+        for report in runs.values()
+        for case in report["cases"]
+        if _is_environments_skip(case) and _main_profile(case) in report.get("profiles", ())
+    }
     scored_as = {index: scores(report, left_out) for index, report in runs.items()}
     excuses = {index: _why_unranked(runs[index], own) for index, own in scored_as.items()}
     merits = {

@@ -45,7 +45,7 @@ const counted = (number, noun) => `${number.toLocaleString("en")} ${noun}${numbe
 const header = (names) => make("thead", {}, make("tr", {}, names.map((name) => make("th", { scope: "col" }, name))));
 
 function cite(verb, numbers) {
-  const links = numbers.flatMap((number, index) => [index ? ", " : ` ${verb} `,
+  const links = numbers.flatMap((number, index) => [index ? ", " : `${verb} `,
     make("a", { href: `#requirement-${number}`, title: requirements[number]?.[0] ?? "" }, number)]);
   return make("span", {}, links);
 }
@@ -90,7 +90,7 @@ function drawCauses(run, index) {
   const draw = (cause) => make("li", {},
     make("button", { click: () => choose({}, cause) },
       make("b", {}, `${cause.count}`), make("span", {}, cause.title)),
-    make("small", {}, chip(cause.outcome, cause.traits), cite("violates", cause.violates),
+    make("small", {}, chip(cause.outcome, cause.traits), cite(", violates", cause.violates),
       make("br", {}), `such as ${cause.example}`, cause.select ? ["; select with ", make("code", {}, cause.select)] : ""));
   const list = make("ol", {}, run.causes.slice(0, CAUSES).map(draw));
   const more = make("button", { type: "button", click: () => {
@@ -142,8 +142,9 @@ function drawAreas() {
 function drawPlot(index, items) {
   const [LOW, HIGH, SIZE, LEFT, TOP] = [-9, 1, 210, 44, 8];
   const along = (value) => (Math.min(Math.max(Math.log10(value), LOW), HIGH) - LOW) / (HIGH - LOW);
-  const x = (value) => Math.round(LEFT + along(value) * SIZE);
-  const y = (value) => Math.round(TOP + (1 - along(value)) * SIZE);
+  const snap = (share) => 3 * Math.round(share * SIZE / 3); // dots that would overlap become one
+  const x = (value) => LEFT + snap(along(value));
+  const y = (value) => TOP + SIZE - snap(along(value));
   const [left, right, bottom] = [LEFT, LEFT + SIZE, TOP + SIZE];
   const grid = [-8, -6, -4, -2, 0].flatMap((power) => {
     const at = 10 ** power, label = power ? `1e${power}` : "1";
@@ -176,7 +177,7 @@ function details(members, width) {
   return make("tr", { class: "details" }, make("td", { colspan: width }, make("div", {},
     make("p", {}, cite("Cites", cites), cites.length ? ". " : "", ops.length ? `Runs ${ops.join(", ")}.` : ""),
     members.flatMap((item) => [
-      make("div", {}, chip(item.outcome, `${runs[item.run].label}: ${item.traits}`), cite("violates", item.violates),
+      make("div", {}, chip(item.outcome, `${runs[item.run].label}: ${item.traits}`), cite(", violates", item.violates),
         item.bound ? make("small", {}, ` error ${item.error}, bound ${item.bound}.`) : "",
         item.dispatched ? make("small", {}, ` PyTorch ran ${item.dispatched}.`) : ""),
       item.message ? make("pre", {}, item.message) : "",
