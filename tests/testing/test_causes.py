@@ -84,6 +84,8 @@ SUPPORT = [
     case("conv/float32", "unsupported", "conv", message="no aten.conv"),
     case("conv/float16", ops="conv", dtype="float16"),
     case("sort", ops="sort add", dispatched=["aten.sort"]),
+    case("sort/nan", "special value", "sort", "float16"),
+    case("sort/half", ops="sort", dtype="float16", dispatched=["aten.sort"]),
     case("silu", ops="silu", dispatched=["aten.sigmoid", "aten.mul"]),
     case("alpha", "value", "add"),
     case("int", "skipped", "mul", "int32", unclaimed=True),
@@ -97,7 +99,7 @@ def test_missing_ops_are_ranked_by_the_models_that_they_block():
     rows = op_support.table(SUPPORT, likely_causes(SUPPORT))
     assert [(row.op[5:], row.models, row.states) for row in rows] == [
         ("conv", ["model/mine", "models/a"], {"float32": "unsupported", "float16": "ok"}),
-        ("sort", ["model/mine"], {"float32": "fallback"}),
+        ("sort", ["model/mine"], {"float32": "fallback", "float16": "partly"}),
         ("erf", [], {"float32": "unsupported"}),
         ("add", [], {"float32": "partly"}),
         ("silu", [], {"float32": "fallback"}),

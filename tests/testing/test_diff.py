@@ -38,6 +38,8 @@ def passed(*left):
         ("value", {"outcome": "value", "violates": ["1.1", "3.1"]}, REGRESSED),
         (passed(), passed("aten.add"), REGRESSED),
         (passed("aten.mm"), passed("aten.mm", "aten.add"), REGRESSED),
+        (passed(), passed("aten.helper"), REGRESSED),
+        (passed("aten.add"), passed("aten.add", "aten.helper"), None),
         (passed("aten.add"), passed(), FIXED),
         (passed(), {"dispatched": None}, None),
         ("value", "passed", FIXED),

@@ -19,7 +19,7 @@ _Key = TypeVar("_Key", bound=Hashable)
 # These kinds come from how a backend returns or partitions, whatever the ops.
 _STRUCTURAL = ("alias", "segment")
 # A fault is put down to a whole dtype or requirement only if this many ops show it by themselves.
-_MANY_OPS = 8
+_MANY_OPS = 6
 # What varies between the messages of one cause, and what stands in for it.
 _VARYING = [
     (r"^(\[\w+\] )?(call \d+: )?", ""),

@@ -37,9 +37,15 @@ def verdict(old: Entry | None, new: Entry | None) -> str | None:
     if after is Outcome.WRONG and all("kind" in x and "severity" in x for x in (old, new)):
         return _between_wrongs(old, new)
     if is_right(new) and "dispatched" in old and "dispatched" in new:
-        was_left, is_left = set(old["dispatched"]), set(new["dispatched"])
+        was_left, is_left = _left(old), _left(new)
         return REGRESSED if is_left > was_left else FIXED if is_left < was_left else None
     return None
+
+
+def _left(case: Entry) -> set[str]:
+    """The case's own ops that PyTorch ran, and "any" if it ran anything, such as a helper's op."""
+    dispatched = {*case["dispatched"]}
+    return dispatched and {"any", *dispatched.intersection(case.get("ops", ()))}
 
 
 def _between_wrongs(old: Entry, new: Entry) -> str | None:

@@ -1,6 +1,5 @@
 """Which ops a backend runs in which dtypes, and which models the others block."""
 
-import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
@@ -54,7 +53,7 @@ def table(cases: Collection[Entry], causes: Sequence[Cause]) -> list[Row]:
         # A model stops at its first missing op, but would stop at these too.
         absent = {dtype for dtype, state in states.items() if state in _SIGNS[2:]}
         blocked = {
-            re.sub(r"/b?float\d+$", "", case["id"])
+            "/".join(case["id"].split("/")[:2])  # one model, whatever its dtype and shapes
             for case in models
             if case["id"] in against[op] or absent.intersection(case.get("ops", {}).get(op, ()))
         }
@@ -82,9 +81,10 @@ def _signs(case: Entry, culprit: str) -> Iterator[tuple[str, str]]:
 
 
 def _state(signs: set[str]) -> str:
-    if OK in signs:
-        return OK if signs <= {OK, UNKNOWN, UNCLAIMED} else PARTLY
-    return max(signs, key=_SIGNS.index)
+    telling = signs - {UNKNOWN, UNCLAIMED}
+    if len(telling) > 1 and telling & {OK, Outcome.FALLBACK.value}:
+        return PARTLY
+    return OK if OK in telling else max(signs, key=_SIGNS.index)
 
 
 def dtypes_of(rows: Sequence[Row], everything: bool = False) -> list[str]:

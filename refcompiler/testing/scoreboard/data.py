@@ -39,7 +39,7 @@ def page_data(reports: Sequence[Content], labels: Sequence[str]) -> dict[str, An
         runs += [_run(reports[x.run], labels[x.run], x, shared) for x in group.standings]
         notes = [f"{layout.one_line(summary.selection(reports[group.standings[0].run]), 120)}."]
         if group.left_out:
-            notes.append(f"The scores leave out {group.left_out:,} that a machine could not run.")
+            notes.append(f"The scores leave out {group.left_out:,} that some run could not try.")
         if len(found) > 1:
             notes.append("Not comparable with the other tables.")
         groups.append(
