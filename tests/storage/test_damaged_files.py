@@ -189,7 +189,15 @@ REPORT = {
     "unobserved": ["segments"],
     "stale": [],
     "backend_options": ["a=1"],
-    "cases": [{"id": "a/b", "outcome": "wrong", "message": "m", "error": 1.0, "bound": 0.5}],
+    "date": "2026-01-01T00:00:00+00:00",
+    "label": "l",
+    "profiles": ["core"],
+    "selected_by": {"paths": ["a"], "--training": []},
+    "cases": [
+        {"id": "a/b", "outcome": "wrong", "message": "m", "error": 1.0, "bound": 0.5}
+        | {"kind": "value", "severity": "minor", "stage": "s", "violates": ["1.1"]}
+        | {"requirements": ["1.1"], "ops": {"aten.add": ["bool"]}, "dispatched": ["aten.add"]}
+    ],
 }
 
 
@@ -200,7 +208,7 @@ def test_a_spoilt_report(path, data):
     path.write_text(json.dumps(content))
     if report := reads_or_refuses(merging.read, path):
         merged = merging.merge([report, report])
-        assert list(summary.by_area(merged["cases"]))
+        assert list(summary.of_run(merged))
         scoreboard.write(path.with_name("page.html"), [merged])
 
 
