@@ -85,6 +85,7 @@ data_attribute = _C._autograd._get_data_attr  # how a Dynamo graph reads `x.data
 schema: Callable[[Any], Any] = operator.attrgetter("_schema")  # of an `OpOverload`
 
 
+compile_lock = _dynamo.convert_frame.compile_lock  # Dynamo holds it while it compiles
 outside_dispatch_modes = _python_dispatch._disable_current_modes
 
 

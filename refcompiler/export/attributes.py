@@ -2,9 +2,11 @@
 
 import collections
 import copy
+import operator
+import pickle
 import random
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from inspect import getclosurevars, ismemberdescriptor, isroutine
 from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
@@ -48,6 +50,10 @@ class Snapshot:
             self._containers.append((x, copy.copy(x)))
         if isinstance(x, np.ndarray):
             return [(name, hash(x.tobytes()))]
+        if type(x) in (random.Random, np.random.RandomState, np.random.Generator):
+            return [(name, hash(pickle.dumps(x)))]
+        if isinstance(x, Iterator) and not _is_users(type(x)):  # a counter, or a list's iterator
+            return [(name, f"{x!r} {operator.length_hint(x)}")]
         if isinstance(x, dict):
             return [(f"{name}[{key!r}]", part) for key, part in x.items()]
         if isinstance(x, (tuple, *_MUTABLE)):

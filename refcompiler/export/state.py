@@ -5,7 +5,7 @@ such as `self.total = self.total + x`. While a model is traced, `recorded` turns
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -94,6 +94,10 @@ class _Recorder(TorchFunctionMode):
             self._read.clear()  # export has been through the weights
             self._arguments = Snapshot(args=args, kwargs=kwargs)
             self._before = Snapshot(self=model)
+            tensors = graphs.tensors_in(self._before.values)
+            self._versions = [
+                (x, torch_compat.version_of(x)) for x in tensors if not x.is_inference()
+            ]
 
     def end(self, model: nn.Module, args: Any, kwargs: Any, outputs: Any) -> Any:
         """Copy each reassigned tensor's new value into the old tensor, and undo the assignment."""
@@ -106,7 +110,8 @@ class _Recorder(TorchFunctionMode):
         changed = {name: after.get(name) for name in _changes(before, after)}
         # A recurrent layer lists its parameters again when they are replaced by fake ones.
         weights = {id(x) for x in model.parameters()}
-        kept = {id(x) for name, x in after.items() if name not in changed}
+        kept = [x for name, x in after.items() if name not in changed and id(x) in self._read]
+        is_written = any(torch_compat.version_of(x) != version for x, version in self._versions)
         outputs = self._current(outputs) if self._repointed else outputs
         self._before.restore()
         self._depth, self._repointed, self._before = 0, {}, None
@@ -126,10 +131,15 @@ class _Recorder(TorchFunctionMode):
                 )
             elif (old.dtype, old.device) != (new.dtype, new.device):
                 self.lost.append(f"the dtype or device of {name}")
-            elif id(old) in kept:
+            elif _shares_memory(old, kept):
                 self.lost.append(f"{name}, whose old tensor has another name too")
-            else:
-                updates[old] = new
+            elif updates.setdefault(old, new) is not new:
+                raise ExportError(
+                    f"{name} starts as the same tensor as another attribute, and forward gives "
+                    "them different values; let each start as a tensor of its own"
+                )
+            elif is_written and _shares_memory(new, (x for k, x in after.items() if k != name)):
+                self.lost.append(f"{name}, which then shares memory with another attribute")
         return _commit(updates, outputs) if updates else outputs
 
     def _values(self, /, **roots: Any) -> dict[str, Any]:
@@ -142,6 +152,10 @@ class _Recorder(TorchFunctionMode):
         for tensor, version, content in reversed(self._real.values()):
             if torch_compat.version_of(tensor) != version and tensor.shape == content.shape:
                 tensor.detach().copy_(content)
+
+
+def _shares_memory(x: torch.Tensor, others: Iterable[Any]) -> bool:
+    return any(torch.is_tensor(other) and torch_compat.is_alias(x, other) for other in others)
 
 
 def _is_real(x: torch.Tensor) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import sympy
 import torch
 
-from refcompiler.errors import InputError
+from refcompiler.errors import InputError, warn
 from refcompiler.ir import symbols
 from refcompiler.torch_compat import pytree
 
@@ -172,6 +172,9 @@ def _leaves(spec: pytree.TreeSpec, nest: Any) -> list[Any]:
     if hasattr(spec.context, STANDS_FOR):
         parts = [getattr(nest, name) for name in spec.context._fields]
     else:
+        is_dict = spec.type is dict and isinstance(nest, dict)
+        if is_dict and list(nest) != spec.context and nest.keys() == set(spec.context):
+            warn(f"a dict argument is read in the order that was traced: {spec.context}")
         # A list may stand for a tuple and the reverse, as in most Python code.
         nest = spec.type(nest) if {spec.type, type(nest)} == {list, tuple} else nest
         parts = pytree.TreeSpec(spec.type, spec.context, [LEAF] * spec.num_children).flatten_up_to(

@@ -45,6 +45,7 @@ class CompiledModule(nn.Module):
         assert settings.device is not None
         self.convention, self.summary, self.precisions = convention, summary, precisions
         self.settings, self.device = settings, settings.device
+        self._device_type = settings.device.type
         self._returns_one = convention.out_spec is not None and convention.out_spec.is_leaf()
         self.trained_weight: str | None = None
         self._has_warned = False
@@ -86,6 +87,8 @@ class CompiledModule(nn.Module):
         key = self.check(inputs)
         if torch_compat.is_transforming():
             raise InputError("a compiled module cannot run under vmap, grad or forward-mode AD")
+        if torch.is_autocast_enabled(self._device_type):
+            warn("torch.autocast around the call has no effect; compile with enable_autocast=True")
         if self._state_addresses and not self._state_addresses.isdisjoint(_addresses(inputs)):
             raise InputError("an input shares memory with the module's own state; pass a copy")
         if convention.mutated and (pair := self.overlap(inputs)):
@@ -131,6 +134,8 @@ class CompiledModule(nn.Module):
             return self.runner.compute(inputs, key)
         except torch.OutOfMemoryError as error:
             raise out_of_memory("running the module", error) from None
+        except ZeroDivisionError as error:  # PyTorch traces a dynamic size as if it were not 0
+            raise InputError("the traced graph divides by a size, which is 0 here") from error
 
     def module(self) -> "CompiledModule":
         """Return self, so that Torch-TensorRT's idiom `load(path).module()` works."""

@@ -116,13 +116,13 @@ class Dispatcher:
                     return module, module.compute(inputs, module.check(inputs))
         return None, ()
 
-    def _select(self, args: Sequence[Any]) -> Selection | None:
+    def _select(self, args: Sequence[Any], may_compile: bool = False) -> Selection | None:
         """Find or compile the module for a call. Returns it with its inputs and their shape key."""
         with self._lock:
             if self._has_failed and not any(x.modules for x in self._entries.values()):
                 return None
             entry = self._entry(args)
-            entry.calls += 1
+            entry.calls += not may_compile
             inputs = [args[index] for index in self._live]
             for module in entry.modules:
                 with contextlib.suppress(InputError):
@@ -133,9 +133,14 @@ class Dispatcher:
                     return None if overlaps else (module, inputs, key)
             if self._has_failed:
                 return None
-            with boundary("compiling"):
-                self._compile(args, entry)
-            return self._select(args)
+            if may_compile:
+                with boundary("compiling"):
+                    self._compile(args, entry)
+                return self._select(args)
+        # Tracing uses PyTorch's global state, so Dynamo must not compile on another thread
+        # meanwhile. Its lock is always taken before ours.
+        with torch_compat.compile_lock:
+            return self._select(args, may_compile=True)
 
     def _compile(self, args: Sequence[Any], entry: _Entry) -> None:
         """Add a module to the entry, unless some weights have to be unfrozen first."""

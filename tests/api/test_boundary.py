@@ -1,5 +1,7 @@
 """A failure is a `RefCompilerError` that leads with its cause, or a fallback with a reason."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch import nn
@@ -9,7 +11,8 @@ import refcompiler
 from refcompiler import RefCompilerError, RefCompilerWarning
 from refcompiler.errors import InputError
 from refcompiler.lowering import folding
-from refcompiler.torch_compat import FakeTensorMode
+from refcompiler.torch_compat import FakeTensorMode, compile_lock
+from refcompiler.tuning import search
 
 from ..models import Function, build, ranged
 
@@ -157,3 +160,31 @@ def test_a_strict_export_that_lost_autocasts_dtypes_is_refused():
     program = torch.export.export(Function(mixed), (X,), strict=True)
     with pytest.raises(RefCompilerError, match=r"was exported as torch\.float32.*strict=False"):
         refcompiler.compile(program)
+
+
+def test_what_a_call_asks_and_the_trace_cannot_follow_is_warned_of():
+    compiled = build(Function(lambda d: torch.cat([*d.values()])), {"a": X, "b": -X})
+    with pytest.warns(RefCompilerWarning, match=r"order that was traced: \['a', 'b'\]"):
+        compiled({"b": -X, "a": X})
+    with pytest.warns(RefCompilerWarning, match="autocast"), torch.autocast("cpu"):
+        compiled({"a": X, "b": -X})
+
+
+def test_dividing_by_a_size_of_zero_is_our_error():
+    rows = refcompiler.Input(min_shape=(0, 4), opt_shape=(3, 4), max_shape=(8, 4))
+    compiled = build(Function(lambda x: x.roll(1, 0)), rows, device="cpu", min_block_size=9)
+    with pytest.raises(RefCompilerError, match="divides by a size"):
+        compiled(torch.ones(0, 4))
+
+
+def test_dynamo_cannot_compile_on_another_thread_while_a_graph_is_traced(monkeypatch):
+    held, compile_program = [], search.compile_program
+
+    def watched(*args):
+        with ThreadPoolExecutor(1) as pool:
+            held.append(not pool.submit(compile_lock.acquire, blocking=False).result())
+        return compile_program(*args)
+
+    monkeypatch.setattr(search, "compile_program", watched)
+    torch.compile(lambda x: x.sin() + 1, backend="refcompiler")(X)
+    assert held == [True]

@@ -208,3 +208,41 @@ def test_a_deep_copy_has_its_own_hooks_and_a_shallow_one_shares_state():
 def test_pickling_points_to_save():
     with pytest.raises(RefCompilerError, match=r"refcompiler\.save"):
         pickle.dumps(build(nn.ReLU(), X))
+
+
+def links(module, x):
+    y = module.total.add_(x) + module.plain
+    module.plain = module.total
+    return y
+
+
+def rebinds_the_base(module, x):
+    module.total = module.total + x
+    return module.row + module.total
+
+
+@pytest.mark.parametrize(
+    ("step", "name"),
+    [
+        (links, "self.plain, which then shares memory"),
+        (rebinds_the_base, "self.total, whose old tensor has another name"),
+        (lambda module, x: x * next(module.steps), "self.steps"),
+        (lambda module, x: x * module.random.random(), "self.random"),
+    ],
+)
+def test_changes_to_shared_memory_iterators_and_generators_are_named(step, name):
+    model = Stateful(step).eval()
+    model.row, model.steps, model.random = nn.Buffer(model.total[0]), iter([2, 3]), random.Random(0)
+    with pytest.warns(RefCompilerWarning, match=name):
+        build(model, X)
+
+
+def test_two_states_that_start_as_one_tensor_are_refused():
+    def step(module, x):
+        module.hidden, module.cell = module.hidden + x, module.cell - x
+        return module.hidden * module.cell
+
+    model = Stateful(step).eval()
+    model.hidden = model.cell = torch.zeros(3, 4)
+    with pytest.raises(RefCompilerError, match="starts as the same tensor"):
+        build(model, X)

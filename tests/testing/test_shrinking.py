@@ -132,3 +132,11 @@ def test_a_tensor_survives_being_written(tensor):
     read = eval(literal(tensor), {"torch": torch, "DEVICE": "cpu"})
     torch.testing.assert_close(read, tensor, rtol=0, atol=0, equal_nan=True, check_stride=True)
     assert read.storage_offset() == tensor.storage_offset()
+
+
+def test_shrinking_keeps_the_kind_of_fault(tmp_path):
+    """Without its op, the graph would still be `wrong`: this backend copies what eager returns."""
+    target = Target.choose("tests.team:CopiesOut", "cpu", [])
+    commands.shrink_case("operators/add-alpha/float32", target, tmp_path / "small.py", 60, 120)
+    body = (tmp_path / "small.py").read_text().partition("class Model")[2]
+    assert "alpha=" in body.partition("def calls")[0]
