@@ -5,7 +5,6 @@ import contextlib
 import io
 import logging
 import sys
-import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,11 +13,12 @@ import torch
 
 import refcompiler
 from refcompiler.cli import diagram
-from refcompiler.errors import OptionError, first_line
+from refcompiler.errors import OptionError
 from refcompiler.files import refuse_special, replace_file
 from refcompiler.options.settings import Settings
 from refcompiler.storage import container
 from refcompiler.testing.adapters.backend_options import parse_options
+from refcompiler.testing.runner import exported
 
 _PT2 = "a .pt2 from torch.export.save, which can run code as it loads"
 
@@ -98,15 +98,8 @@ def _settings(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def _exported(path: Path) -> torch.export.ExportedProgram:
-    with path.open("rb") as file:
-        if not zipfile.is_zipfile(file):
-            raise OptionError(f"{path} is not a whole .pt2 file from torch.export.save")
-        logging.getLogger(__name__).info("reading %s", path)
-        file.seek(0)
-        try:
-            return torch.export.load(file)
-        except Exception as error:
-            raise OptionError(f"torch.export cannot load {path}: {first_line(error)}") from error
+    logging.getLogger(__name__).info("reading %s", path)
+    return exported.read(path)
 
 
 @contextlib.contextmanager

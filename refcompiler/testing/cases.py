@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from refcompiler.testing.requirements import TITLES
+from refcompiler.testing.unplugged import NeedsPlugin
 from refcompiler.torch_compat import pytree
 
 CASE_ID = re.compile(r"[\w./+=,-]+")
@@ -194,11 +195,12 @@ class Deferred:
     training: bool = False
 
 
-class Cases:
+class Cases(NeedsPlugin):
     """The cases whose ids start with `area/`. The plugin collects each instance in a module."""
 
     def __init__(self, area: str, one_frontend: bool = False, requirement: str = "") -> None:
         """The last two are defaults for its cases; `one_frontend` not for the quick tier's."""
+        super().__init__()
         self.area, self._one_frontend, self._requirement = area, one_frontend, requirement
         self.by_id: dict[str, Case | Deferred] = {}
 

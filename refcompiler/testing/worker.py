@@ -5,7 +5,6 @@ import dataclasses
 import faulthandler
 import functools
 import gc
-import importlib
 import json
 import os
 import queue
@@ -23,7 +22,7 @@ from refcompiler.testing import adapters, progress
 from refcompiler.testing.adapters.backend_options import parse_options
 from refcompiler.testing.benchmark.timer import Timer
 from refcompiler.testing.outcomes import Outcome, Result
-from refcompiler.testing.runner import devices, execution
+from refcompiler.testing.runner import catalog, devices, execution
 from refcompiler.testing.runner.isolation import AHEAD, READY
 from refcompiler.testing.shrinking import scripts
 
@@ -97,7 +96,7 @@ def run_job(job: dict[str, Any], adapter: adapters.Adapter, device: torch.device
         return execution.run_case(
             scripts.case_in(Path(job["script"])), adapter, device, job["frontend"]
         )
-    holder = getattr(importlib.import_module(job["module"]), job["holder"])
+    holder = catalog.holder_of(job)
     if not isinstance(holder, type):
         case = holder.get(job["name"], devices.of_references(adapter, device))
         if job.get("all_frontends"):

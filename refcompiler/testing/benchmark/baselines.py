@@ -49,9 +49,12 @@ def folder_name(machine: Mapping[str, Any]) -> str:
 
 
 def latest(
-    machine: Mapping[str, Any], storage: Path, note: Callable[[str], object]
+    machine: Mapping[str, Any],
+    storage: Path,
+    note: Callable[[str], object],
+    is_wanted: Callable[[Row], bool] = lambda row: True,
 ) -> tuple[Path, Run] | None:
-    """The newest comparable run, among those in `storage` and in bench/baselines/."""
+    """The newest comparable run with a wanted row, in `storage` and in bench/baselines/."""
     committed = catalog.suite_folder().parent / "bench" / "baselines"
     found = []
     for path in sorted([*storage.rglob("*.json"), *committed.glob("*.json")]):
@@ -60,7 +63,8 @@ def latest(
         except runs.RunError as error:
             note(f"Ignored: {error}")
             continue
-        if not difference(machine, run.machine) and any(x.role == TESTED for x in run.rows):
+        own = [row for row in run.rows if row.role == TESTED]
+        if not difference(machine, run.machine) and any(map(is_wanted, own)):
             found.append((path, run))
     return max(found, key=lambda pair: pair[1].time, default=None)
 

@@ -6,11 +6,14 @@ from typing import Any
 
 import pytest
 
-from refcompiler.testing.benchmark import baselines, runs, tables
+from refcompiler.testing.benchmark import baselines, latency, runs, tables
 from refcompiler.testing.benchmark.runs import Row, Run
+from refcompiler.testing.benchmark.variants import TESTED
+from refcompiler.testing.runner import catalog
 from refcompiler.testing.runner.target import target_of
 
 _STORES = ("benchmark_compare", "benchmark_save", "benchmark_autosave")
+_UNTIMED = ("benchmark_skip", "collectonly", "setuponly", "showfixtures", "show_fixtures_per_test")
 
 
 class Comparison:
@@ -38,6 +41,12 @@ class Comparison:
     def _machine(self) -> dict[str, Any]:
         return baselines.machine_of(target_of(self._config))
 
+    @functools.cached_property
+    def _files(self) -> set[str]:
+        """The names of the files that the command line covers."""
+        given = [Path(argument.partition("::")[0]) for argument in self._config.args]
+        return {file.name for path in given for file in (path, *catalog.python_files(path))}
+
     def _choose_storage(self, option: Any) -> None:
         root = option.benchmark_storage.removeprefix("file://")
         if "://" in root:
@@ -49,7 +58,10 @@ class Comparison:
         if not option.benchmark_compare:
             return
         if option.benchmark_compare is True:
-            self._baseline = baselines.latest(self._machine, storage, self._notes.append)
+            # Runs of different models and folders share the storage.
+            self._baseline = baselines.latest(
+                self._machine, storage, self._notes.append, lambda row: row.file in self._files
+            )
         else:
             self._baseline = self._named(option.benchmark_compare, storage)
         if self._baseline is not None:
@@ -76,6 +88,8 @@ class Comparison:
             raise pytest.UsageError(str(error)) from None
         if why := baselines.difference(self._machine, run.machine):
             raise pytest.UsageError(f"cannot compare with {path}: {why}")
+        if self._gate is not None and not any(row.file in self._files for row in run.rows):
+            raise pytest.UsageError(f"cannot compare with {path}: it timed other workloads")
         return path, run
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
@@ -96,6 +110,10 @@ class Comparison:
         timed = self._config._benchmarksession.benchmarks  # type: ignore[attr-defined]
         rows = runs.rows_of(x.as_dict(include_data=False) for x in timed if x and not x.has_error)
         self._lines = list(tables.summary(rows))
+        if session.exitstatus == pytest.ExitCode.OK and (why := self._untimed(session, rows)):
+            self._lines.append(why)
+            session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
+            return
         if self._baseline is not None and not self._config.getoption("collectonly"):
             is_ok = self._compare(*self._baseline, rows)
             if not is_ok and session.exitstatus == pytest.ExitCode.OK:
@@ -109,6 +127,25 @@ class Comparison:
             except OSError as error:
                 self._notes.append(f"--bench-chart: cannot write {path}: {error}")
                 session.exitstatus = pytest.ExitCode.USAGE_ERROR
+
+    def _untimed(self, session: pytest.Session, rows: list[Row]) -> str | None:
+        """Why a run that was meant to time the backend must not pass, if it did not."""
+        option, timing = self._config.option, self._config._benchmarksession  # type: ignore[attr-defined]
+        is_off = option.benchmark_disable and not option.benchmark_enable
+        are_ours = {"submit" in getattr(item, "fixturenames", ()) for item in session.items}
+        is_bench = option.bench_cases or self._gate is not None or are_ours == {True}
+        if not is_bench or is_off or any(getattr(option, name, False) for name in _UNTIMED):
+            return None
+        if timing.disabled:
+            return (
+                "Nothing was timed, since -n turns timing off. --bench-jobs compiles in parallel."
+            )
+        if not any(timing.benchmarks):
+            return "Nothing was timed. To time cases of your own under pytest, give --bench-cases."
+        asked = {pair[1].role for pair in map(latency.planned, session.items) if pair}
+        if TESTED in asked - {row.role for row in rows}:
+            return "The backend was not timed: it skipped every workload, and -rs says why."
+        return None
 
     def _compare(self, path: Path, before: Run, rows: list[Row]) -> bool:
         changes = list(baselines.changes(before.rows, rows, self._was_left_out))

@@ -2,7 +2,7 @@
 
 import importlib.util
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +10,12 @@ import numpy
 import pytest
 
 from refcompiler.errors import RefCompilerError
-from refcompiler.testing.benchmark import variants
+from refcompiler.testing.benchmark import latency, variants
 from refcompiler.testing.benchmark.comparison import Comparison
 from refcompiler.testing.benchmark.scheduler import Effort, Scheduler, Workload
 from refcompiler.testing.benchmark.variants import Variant
+from refcompiler.testing.cases import Cases
+from refcompiler.testing.contracts import Contract
 from refcompiler.testing.runner.target import target_of
 
 
@@ -24,6 +26,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         type=float,
         metavar="PERCENT",
         help="compare, and fail if a ratio to eager grew by more than this or a benchmark vanished",
+    )
+    add(
+        "--bench-cases",
+        action="store_true",
+        help="time the cases in the given files as workloads, as `refcompiler bench` does",
     )
     add("--bench-peers", action="store_true", help="also time the device's other compilers")
     add(
@@ -67,6 +74,26 @@ def selected_variants(config: pytest.Config) -> list[Variant]:
         raise pytest.UsageError(str(error)) from None
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem(collector: pytest.Module, obj: object) -> Generator[None, Any, Any]:
+    """With `--bench-cases`, replace each case by the tests that time it."""
+    made, config = (yield), collector.config
+    if not config.getoption("bench_cases"):
+        return made
+    if not isinstance(obj, Cases):
+        return [] if isinstance(obj, type) and issubclass(obj, Contract) else made
+    device = target_of(config).device
+    found = [Workload(x.job["module"], obj.get(x.name, device), x.job) for x in made]
+    timed = [workload for workload in found if not workload.case.training]
+    tests = [
+        latency.OwnLatency.from_parent(collector, name=name, row=row)
+        for name, row in latency.rows(timed, selected_variants(config))
+    ]
+    for test in tests:
+        test.add_marker(replayed)
+    return tests
+
+
 def is_timing(config: Any) -> bool:
     """Whether timing is enabled. If not, each benchmark only checks that it works."""
     return not config._benchmarksession.disabled
@@ -77,10 +104,8 @@ def scheduler(request: pytest.FixtureRequest) -> Iterator[Scheduler]:
     """A scheduler for the (workload, variant) pairs of all the selected tests."""
     config = request.config
     plan: dict[Workload, list[Variant]] = {}
-    for item in request.session.items:
-        if "scheduler" in getattr(item, "fixturenames", ()):
-            given = item.callspec.params  # type: ignore[attr-defined]
-            plan.setdefault(given["workload"], []).append(given["contestant"])
+    for workload, variant in filter(None, map(latency.planned, request.session.items)):
+        plan.setdefault(workload, []).append(variant)
     effort = Effort(
         compiles_twice=is_timing(config) and not config.getoption("bench_compile_once"),
         jobs=config.getoption("bench_jobs"),

@@ -28,6 +28,7 @@ _IDLE_PERCENT, _IDLE_SECONDS = 5, 10
 class Workload:
     module: str  # the name of the module whose `workloads` attribute holds the case
     case: Case
+    job: Mapping[str, str] | None = None  # how a worker finds a case that is held elsewhere
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,7 +117,7 @@ class Scheduler:
 
     def _prepare(self, variant: Variant, workload: Workload) -> Result:
         if variant not in self._unavailable:
-            what = {"module": workload.module, "name": workload.case.id}
+            what = {"module": workload.module, "name": workload.case.id, "job": workload.job}
             how = {
                 "frontend": variant.frontend,
                 "bare": variant.is_bare,

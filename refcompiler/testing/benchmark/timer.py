@@ -4,23 +4,22 @@ import contextlib
 import dataclasses
 import functools
 import gc
-import importlib
 import re
 import statistics
 import time
 import unittest
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from refcompiler import torch_compat
-from refcompiler.testing.adapters import Adapter, Compiled, Eager, Request
+from refcompiler.testing.adapters import TORCH_COMPILE, Adapter, Compiled, Eager, Request
 from refcompiler.testing.cases import Case, Random
 from refcompiler.testing.outcomes import FellBack, Outcome, Result
 from refcompiler.testing.results import report
-from refcompiler.testing.runner import execution
+from refcompiler.testing.runner import catalog, execution
 from refcompiler.torch_compat import pytree
 
 _WARM_UP = Case("warm-up", lambda x: x.cos() * 3, [Random(5)])
@@ -31,6 +30,15 @@ _CYCLES_PER_SECOND = 2e9
 def points_of(case: Case) -> tuple[str, ...]:
     """The shapes at which a workload is timed."""
     return ("min", "opt", "max") if case.is_dynamic else ("opt",)
+
+
+def _is_at(point: str, case: Case, call: Any) -> bool:
+    """Whether a call's dynamic arguments have the shapes of this point."""
+    return all(
+        x.shape == spec.draw(point, torch.Generator(), torch.device("cpu")).shape
+        for spec, x in zip(case.leaves, pytree.tree_leaves(call), strict=False)
+        if isinstance(spec, Random) and spec.is_dynamic
+    )
 
 
 def _as_cuda_graph(run: Callable[..., Any], args: list[torch.Tensor]) -> Callable[..., Any]:
@@ -61,6 +69,9 @@ class Timer:
         self._modes = contextlib.ExitStack()
         self._calls: dict[str, Callable[[], Any]] = {}
         self._is_warm = isinstance(adapter, Eager)
+        # A device of the user's own may have no module, or one that needs no waiting.
+        module = None if device.type == "cpu" else getattr(torch, device.type, None)
+        self._synchronize: Callable[[], None] = getattr(module, "synchronize", lambda: None)
 
     def run(self, job: dict[str, Any]) -> Result:
         step: Any = {"prepare": self._prepare, "time": self._time, "finish": self._finish}
@@ -71,15 +82,25 @@ class Timer:
         return dataclasses.replace(result, figures=figures)
 
     def _prepare(
-        self, module: str, name: str, frontend: str, twice: bool, bare: bool = False
+        self,
+        module: str,
+        name: str,
+        frontend: str,
+        twice: bool,
+        bare: bool = False,
+        job: Mapping[str, str] | None = None,
     ) -> dict[str, Any]:
         adapter, device = self._adapter, self._device
-        case = importlib.import_module(module).workloads.get(name, device)
+        case = catalog.holder_of(job or {"module": module, "holder": "workloads"}).get(name, device)
         is_reference = isinstance(adapter, Eager)
         if is_reference:  # eager runs the model as written, with no compile options
             case = dataclasses.replace(case, options={}, output_dtypes=None)
         if reason := execution.unclaimed(case, adapter):
             raise unittest.SkipTest(f"{adapter.name} does not claim {reason}")
+        if case.breaks_graph or case.recompiles:
+            if TORCH_COMPILE not in adapter.doors:
+                raise unittest.SkipTest(f"{adapter.name} does not claim {TORCH_COMPILE}")
+            frontend = TORCH_COMPILE
         frontend = frontend or adapter.doors[0]
         if not self._is_warm:  # so that no workload pays for the backend's imports
             with contextlib.suppress(Exception):
@@ -123,15 +144,17 @@ class Timer:
     def _warmed_up_calls(
         self, case: Case, compiled: Compiled, bare: bool
     ) -> Iterator[tuple[str, Callable[[], Any]]]:
-        generator = torch.Generator().manual_seed(case.seed)
+        calls = case.calls(self._device)
         # Do not time the wrapper that marks dynamic dimensions. The warm-up calls go through it,
         # and the tensors keep the marks.
         run = getattr(compiled.run, "unmarked", compiled.run)
         for point in points_of(case):
-            args = [spec.draw(point, generator, self._device) for spec in case.args]
+            args, kwargs = next(call for call in calls if _is_at(point, case, call))
             for _ in range(_WARM_CALLS):
-                compiled.run(*args)
-            yield point, functools.partial(_as_cuda_graph(run, args) if bare else run, *args)
+                compiled.run(*args, **kwargs)
+            timed = functools.partial(run, **kwargs) if kwargs else run
+            timed = _as_cuda_graph(timed, list(args)) if bare else timed
+            yield point, functools.partial(timed, *args)
         self._synchronize()
 
     def _time(self, point: str, calls: int, seconds: float) -> dict[str, Any]:
@@ -198,7 +221,3 @@ class Timer:
         self._calls = {}
         self._modes.close()
         torch.compiler.reset()
-
-    def _synchronize(self) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.synchronize()

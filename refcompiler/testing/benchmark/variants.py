@@ -49,7 +49,7 @@ def selected_variants(target: Target, with_peers: bool, beside: Sequence[str]) -
             dataclasses.replace(own, label=f"{own.label}+bare-replay", role=PEER, is_bare=True)
         )
     # The default peers are not loaded here: one that is not installed is skipped, not an error.
-    usual = map(str.split, _PEERS[target.device.type] if with_peers else ())
+    usual = map(str.split, _PEERS.get(target.device.type, ()) if with_peers else ())
     peers = [Variant(_label(name, rest), PEER, name, tuple(rest)) for name, *rest in usual]
     for text in beside:
         try:

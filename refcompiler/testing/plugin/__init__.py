@@ -24,7 +24,7 @@ from refcompiler.testing.runner import catalog
 from refcompiler.testing.runner.isolation import Worker, WorkerError
 from refcompiler.testing.runner.target import target_of
 
-pytest_plugins = ["refcompiler.testing.benchmark.plugin"]
+pytest_plugins = ["refcompiler.testing.plugin.own_files", "refcompiler.testing.benchmark.plugin"]
 
 _CONTROLLER = "refcompiler_controller_pid"
 _EXPECTED = pytest.StashKey[Expected]()

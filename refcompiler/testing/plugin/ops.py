@@ -3,7 +3,6 @@
 import contextlib
 import difflib
 import hashlib
-import importlib
 import itertools
 import random
 import unittest
@@ -92,7 +91,7 @@ def _digest(folders: Sequence[Path], text: str) -> str:
 
 def _ops_of(job: dict[str, str], device: torch.device) -> list[str]:
     """The ops that a case calls, such as `conv2d`, and those that they become: `convolution`."""
-    holder = getattr(importlib.import_module(job["module"]), job["holder"])
+    holder = catalog.holder_of(job)
     if not isinstance(holder, Cases):  # a `Contract` cannot run without the backend
         return []
     with contextlib.suppress(unittest.SkipTest, ImportError), warnings.catch_warnings():

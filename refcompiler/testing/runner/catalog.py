@@ -1,20 +1,21 @@
 """Lists the cases of a suite, without using pytest."""
 
 import difflib
-import importlib
-import sys
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
-from refcompiler.errors import OptionError
+from refcompiler.errors import OptionError, first_line
 from refcompiler.files import PACKAGE
 from refcompiler.testing.cases import TIERS, Cases
 from refcompiler.testing.contracts import Contract
+from refcompiler.testing.runner import importing
 
 PLUGIN = "refcompiler.testing.plugin"
 _SUITE = "conformance"
+_PROJECT_FILES = (".git", "pyproject.toml", "pytest.ini")
 
 
 class Entry(NamedTuple):
@@ -34,10 +35,16 @@ def entries_of(module: ModuleType, name: str) -> list[Entry] | None:
         cases = [(case_id, test, holder.tier, False) for test, case_id in ids.items()]
     else:
         return None
+    address = importing.address_of(module)
     return [
-        Entry(case_id, tier, {"module": module.__name__, "holder": name, "name": key}, training)
+        Entry(case_id, tier, {**address, "holder": name, "name": key}, training)
         for case_id, key, tier, training in cases
     ]
+
+
+def holder_of(job: Mapping[str, Any]) -> Any:
+    """The `Cases` or the `Contract` subclass that an entry's job names."""
+    return getattr(importing.module_of(job), job["holder"])
 
 
 def _is_contract(value: object) -> TypeGuard[type[Contract]]:
@@ -74,12 +81,28 @@ def _contract_ids(contract: type[Contract], module: ModuleType) -> dict[str, str
 
 
 def entries_in(path: Path) -> Iterator[Entry]:
-    """The cases of every tier, in a file or in a suite's `test_*.py` files."""
-    pattern = "**/test_*.py" if _has_subfolders(path) else "test_*.py"
-    for file in sorted(path.glob(pattern)) if path.is_dir() else [path]:
-        module = _import(file.resolve())
+    """The cases of every tier, in a file or in a suite's test files."""
+    for file in sorted(_files_in(path.resolve())) if path.is_dir() else [path.resolve()]:
+        module = importing.import_file(file)
         for name in list(vars(module)):
             yield from entries_of(module, name) or ()
+
+
+def _files_in(suite: Path) -> Iterator[Path]:
+    """A folder's test files, and those below it that share its expectations."""
+    for file in python_files(suite):
+        if file.stem.startswith("test_") or file.stem.endswith("_test"):
+            is_part = suite_of(file) == suite and b"refcompiler" in file.read_bytes()
+            if file.parent == suite or is_part or _is_built_in(suite):
+                yield file
+
+
+def python_files(folder: Path) -> Iterator[Path]:
+    """The Python files below a folder, but for those in hidden folders and in environments."""
+    for parent, folders, files in os.walk(folder):
+        is_environment = "pyvenv.cfg" in files or "conda-meta" in folders
+        folders[:] = [name for name in folders if not (is_environment or name.startswith("."))]
+        yield from (Path(parent, name) for name in files if name.endswith(".py"))
 
 
 def find(name: str) -> Entry:
@@ -87,7 +110,10 @@ def find(name: str) -> Entry:
     file, _, case_id = name.rpartition("::")
     if file and not Path(file).exists():
         raise OptionError(f"there is no file {file}")
-    known = {entry.id: entry for entry in entries_in(Path(file) if file else suite_folder())}
+    try:
+        known = {entry.id: entry for entry in entries_in(Path(file) if file else suite_folder())}
+    except Exception as error:
+        raise OptionError(f"cannot import {file or 'the suite'}: {first_line(error)}") from error
     if case_id not in known:
         near = difflib.get_close_matches(case_id, known, n=1)
         raise OptionError(f"no case has the id {case_id!r}" + (f"; try {near[0]}" if near else ""))
@@ -101,24 +127,19 @@ def suite_folder() -> Path:
 
 def suite_of(file: Path) -> Path:
     """The folder of the suite that a file of cases belongs to. It holds `expectations/`."""
-    if (file.parent / "expectations").is_dir():
-        return file.parent
-    return next(filter(_has_subfolders, file.parents), file.parent)
+    for folder in file.parents:
+        if (folder / "expectations").is_dir() or _is_built_in(folder):
+            return folder
+        if folder.name.startswith(".") or any((folder / x).exists() for x in _PROJECT_FILES):
+            break
+    return file.parent
 
 
-def _has_subfolders(folder: Path) -> bool:
-    """Whether this is `conformance/` or a copy of it. Any other suite is a single folder."""
+def _is_built_in(folder: Path) -> bool:
+    """Whether this is `conformance/` or a copy of it."""
     return folder.name == _SUITE and (folder / "ops" / "opinfo_index.txt").exists()
 
 
 def is_installed(path: Path) -> bool:
     """Whether a path is inside the package, where the next upgrade replaces everything."""
     return path.resolve().is_relative_to(PACKAGE.resolve())
-
-
-def _import(file: Path) -> ModuleType:
-    """Import a file under the module name that pytest gives it."""
-    root = next(folder for folder in file.parents if not (folder / "__init__.py").exists())
-    if str(root) not in sys.path:
-        sys.path.insert(0, str(root))
-    return importlib.import_module(".".join(file.relative_to(root).with_suffix("").parts))

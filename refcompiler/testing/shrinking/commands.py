@@ -1,7 +1,6 @@
 """`refcompiler shrink` and `refcompiler fuzz`."""
 
 import contextlib
-import importlib
 import itertools
 import threading
 import time
@@ -39,7 +38,7 @@ class CannotShrink(RefCompilerError):
 def shrink_case(name: str, target: Target, path: Path, timeout: float, seconds: float) -> None:
     """Run a failing case, shrink it for up to `seconds`, and write a reproducer to `path`."""
     entry, deadline = catalog.find(name), time.monotonic() + seconds
-    holder = getattr(importlib.import_module(entry.job["module"]), entry.job["holder"])
+    holder = catalog.holder_of(entry.job)
     if not isinstance(holder, Cases):
         raise CannotShrink(f"{entry.id} is a test of several steps, with no one graph to shrink")
     with contextlib.closing(target.worker()) as worker:
