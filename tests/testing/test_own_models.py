@@ -73,7 +73,7 @@ class Pairs(nn.Module):
         (X, Dim("n", max=9), {1, 3, 9}),
         (X, Dim("n", min=3, max=10**6), {3, 1024}),
         (X, Dim("n"), {1, 3, 6}),
-        (X.T, 2 * Dim("n", max=5) + 2, {4, 12}),
+        (X.view(12, 1), 2 * Dim("n", min=3, max=7) + 2, {8, 12, 16}),
         (X.flatten(), Dim.AUTO, {4, 12, 24}),
     ],
 )

@@ -110,17 +110,18 @@ def test_a_folder_of_cases_runs_with_its_expectations(project):
 
 @pytest.mark.parametrize(
     "options",
-    ["--import-mode=importlib", pytest.param("--import-mode=append -n 2", marks=pytest.mark.slow)],
+    ["--import-mode=importlib", pytest.param("--import-mode=append -n 1", marks=pytest.mark.slow)],
 )
 def test_plain_pytest_runs_them_from_another_folder(project, options):
     files = {"pytest.ini": "[pytest]\npythonpath = lib", "elsewhere/empty": ""}
     if "importlib" in options:  # in which a file reaches those beside it by relative imports
         for name, size in (("a", 2), ("b", 3)):
             files[f"own/{name}/test_same.py"] = SAME_NAME.format("from . import helper", name, size)
+    (project / "own/a/conftest.py").unlink()  # pytest.ini does its job here
     write(project, files)
     line = PYTEST.replace(" own ", " ../own ")
-    run(project / "elsewhere", f"{line} {options} --report-json out.json -k 'not pkg or c/cos'", 0)
-    expected = [*MINE, "a/cos", "b/cos", "c/cos"]
+    run(project / "elsewhere", f"{line} {options} --report-json out.json", 0)
+    expected = [*MINE, "a/cos", "b/cos", "c/cos", "d/cos"]
     assert outcomes(project / "elsewhere/out.json") == dict.fromkeys(expected, "passed")
 
 

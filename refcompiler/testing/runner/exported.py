@@ -33,10 +33,11 @@ def read(path: Path) -> ExportedProgram:
             raise OptionError(f"torch.export cannot load {path}: {first_line(error)}") from error
 
 
-def _copy(program: ExportedProgram) -> ExportedProgram:
+def _module_of(program: ExportedProgram, check_guards: bool) -> Any:
+    """A module with weights of its own. Copying the program instead can rename its inputs."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*LeafSpec")  # PyTorch uses a name that it deprecates
-        return copy.deepcopy(program)
+        return copy.deepcopy(program.module(check_guards=check_guards))
 
 
 class Unlifted(nn.Module):
@@ -44,8 +45,7 @@ class Unlifted(nn.Module):
 
     def __init__(self, program: ExportedProgram, device: torch.device) -> None:
         super().__init__()
-        moved = move_to_device_pass(_copy(program), device)
-        self.program = moved.module(check_guards=False)
+        self.program = _module_of(move_to_device_pass(program, device), check_guards=False)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.program.forward(*args, **kwargs)  # its hooks check the inputs too
@@ -104,7 +104,7 @@ def ranged_inputs(program: ExportedProgram) -> Any:
         ]
         return pytree.tree_unflatten(specs, nesting)
 
-    checked = _copy(program).module()
+    checked = _module_of(program, check_guards=True)
 
     def runs_at(point: dict[Any, int]) -> bool:
         def draw(spec: Resized) -> torch.Tensor:

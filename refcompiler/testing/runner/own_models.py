@@ -82,7 +82,10 @@ def cases_of(source: str, folder: str) -> Cases:
             ranged = exported.ranged_inputs(model) if isinstance(model, ExportedProgram) else None
             cases.defer(name, lambda *_: case, case.tier)
             if ranged:
-                whole = _tried(source, _OwnCase(f"{case.id}/dynamic", model, *ranged, tier="quick"))
+                whole = dataclasses.replace(
+                    case, id=f"{case.id}/dynamic", args=ranged[0], kwargs=ranged[1]
+                )
+                whole = _tried(source, whole)
                 cases.defer(f"{name}/dynamic", lambda *_: whole, case.tier)
     return cases
 
