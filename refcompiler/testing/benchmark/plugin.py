@@ -112,7 +112,8 @@ def scheduler(request: pytest.FixtureRequest) -> Iterator[Scheduler]:
         timeout=3 * config.getoption("case_timeout"),
         **({} if is_timing(config) else {"turns": 1, "calls": 1}),
     )
-    scheduler = Scheduler(target_of(config).device, plan, effort)
+    target = target_of(config)
+    scheduler = Scheduler(target.device, plan, effort, target.claims)
     yield scheduler
     scheduler.close()
 

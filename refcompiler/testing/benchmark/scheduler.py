@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from refcompiler.testing.benchmark.timer import points_of
-from refcompiler.testing.benchmark.variants import EAGER, PEER, Variant
+from refcompiler.testing.benchmark.variants import EAGER, PEER, TESTED, Variant
 from refcompiler.testing.cases import Case
 from refcompiler.testing.outcomes import Outcome, Result
 from refcompiler.testing.runner.isolation import Worker, WorkerError
@@ -47,8 +47,14 @@ class Scheduler:
     """Compiles and times the workloads of `plan` on demand, in batches, and keeps the results."""
 
     def __init__(
-        self, device: torch.device, plan: Mapping[Workload, Sequence[Variant]], effort: Effort
+        self,
+        device: torch.device,
+        plan: Mapping[Workload, Sequence[Variant]],
+        effort: Effort,
+        claims: Mapping[str, Any] | None = None,
     ) -> None:
+        """`claims` are what the command line sets on the adapter under test."""
+        self._claims = claims
         self._device, self._plan, self._effort = device, plan, effort
         self._results: dict[Workload, dict[Variant, Result]] = {}
         self._workers: dict[tuple[int, Variant], Worker] = {}
@@ -171,8 +177,9 @@ class Scheduler:
         if (index, variant) not in self._workers:
             folder = Path(tempfile.mkdtemp(dir=self._caches.name))
             empty_caches = {name: str(folder / name) for name in _CACHES}
+            claims = self._claims if variant.role == TESTED else None
             self._workers[index, variant] = Worker(
-                variant.backend, str(self._device), None, variant.options, empty_caches
+                variant.backend, str(self._device), None, variant.options, empty_caches, claims
             )
         job = {"step": step, "with": arguments}
         return self._workers[index, variant].run(job, self._effort.timeout)[0]

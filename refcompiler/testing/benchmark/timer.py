@@ -19,7 +19,7 @@ from refcompiler.testing.adapters import TORCH_COMPILE, Adapter, Compiled, Eager
 from refcompiler.testing.cases import Case, Random
 from refcompiler.testing.outcomes import FellBack, Outcome, Result
 from refcompiler.testing.results import report
-from refcompiler.testing.runner import catalog, execution
+from refcompiler.testing.runner import catalog, claims, execution
 from refcompiler.torch_compat import pytree
 
 _WARM_UP = Case("warm-up", lambda x: x.cos() * 3, [Random(5)])
@@ -95,7 +95,7 @@ class Timer:
         is_reference = isinstance(adapter, Eager)
         if is_reference:  # eager runs the model as written, with no compile options
             case = dataclasses.replace(case, options={}, output_dtypes=None)
-        if reason := execution.unclaimed(case, adapter):
+        if reason := claims.unclaimed(case, adapter):
             raise unittest.SkipTest(f"{adapter.name} does not claim {reason}")
         if case.breaks_graph or case.recompiles:
             if TORCH_COMPILE not in adapter.doors:

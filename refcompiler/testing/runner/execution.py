@@ -34,7 +34,6 @@ from refcompiler.testing.outcomes import (
     gravity,
 )
 from refcompiler.testing.runner import claims, devices, placement
-from refcompiler.testing.runner.claims import unclaimed  # noqa: F401 (the benchmarks use it)
 from refcompiler.torch_compat import pytree
 
 
