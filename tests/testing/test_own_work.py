@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from refcompiler import cli
+
 PAGE = (Path(__file__).parents[2] / "docs/own-work.md").read_text()
 CHECK, CONFORMANCE, PYTEST, BENCH = re.findall(r"^(?:refcompiler|pytest) .*", PAGE, re.MULTILINE)
 
@@ -125,11 +127,21 @@ def test_plain_pytest_runs_them_from_another_folder(project, options):
     assert outcomes(project / "elsewhere/out.json") == dict.fromkeys(expected, "passed")
 
 
-def test_pytest_without_the_plugin_fails_on_cases(project):
+@pytest.fixture
+def inside(project, monkeypatch):
+    """For a pytest in this process, which saves seconds where no case runs."""
     write(project, {"test_other.py": "def test_other(): pass"})
-    command = [sys.executable, "-m", "pytest", "test_other.py", "own/test_mine.py", "-k not update"]
-    done = subprocess.run(command, cwd=project, capture_output=True, text=True)
-    assert "1 failed, 1 passed" in done.stdout and "-p refcompiler.testing.plugin" in done.stdout
+    monkeypatch.chdir(project)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    yield
+    for name in ("test_other", "test_mine", "models"):
+        sys.modules.pop(name, None)
+
+
+def test_pytest_without_the_plugin_fails_on_cases(inside, capsys):
+    assert pytest.main(["test_other.py", "own/test_mine.py", "-k", "not update"]) == 1
+    output = capsys.readouterr().out
+    assert "1 failed, 1 passed" in output and "-p refcompiler.testing.plugin" in output
 
 
 @pytest.mark.slow
@@ -204,17 +216,22 @@ def test_each_model_is_gated_against_its_own_runs(project):
     ("arguments", "code", "message"),
     [
         ("test_other.py", 5, "Nothing was timed"),
-        *(
-            pytest.param(*row, marks=pytest.mark.slow)
-            for row in [
-                ("test_other.py --benchmark-disable", 0, "1 passed"),
-                ("test_other.py -n 1", 5, "-n turns timing off"),
-                ("models:make --collect-only", 0, "models.make-pytorch"),
-                ("models:make --backend faulty:refuses", 5, "The backend was not timed"),
-            ]
-        ),
+        ("test_other.py --benchmark-disable", 0, "1 passed"),
+        ("models:make --collect-only", 0, "models.make-pytorch"),
     ],
 )
-def test_a_bench_run_that_times_nothing_fails(project, arguments, code, message):
-    write(project, {"test_other.py": "def test_other(): pass"})
-    assert message in run(project, f"refcompiler bench --backend eager {arguments}", code)
+def test_a_bench_run_that_times_nothing_fails(inside, capsys, arguments, code, message):
+    assert cli.main(["bench", "--backend", "eager", *arguments.split()]) == code
+    assert message in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("-k gelu --backend faulty:refuses", "The backend was not timed"),
+        ("-k gelu-pytorch -n 1", "-n turns timing off"),
+    ],
+)
+def test_a_bench_run_that_does_not_time_the_backend_fails(project, options, message):
+    assert message in run(project, f"refcompiler bench own/test_mine.py {options}", 5)
