@@ -12,10 +12,6 @@ def forward(gm, example_inputs):
     return gm.forward
 
 
-def zeros(gm, example_inputs, options=None):
-    return lambda *args: pytree.tree_map_only(torch.Tensor, torch.zeros_like, gm(*args))
-
-
 class ReportsSegments(DynamoBackend):
     """The pattern in docs/backends.md."""
 

@@ -48,7 +48,9 @@ def declare(command: Callable[..., Any]) -> None:
     for add in (shrink, fuzz):
         add("--backend", default="refcompiler", help="as for pytest (default: refcompiler)")
         add("--backend-option", action="append", default=[], metavar="KEY=VALUE")
-        add("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
+        add("--device", help="such as cpu, cuda:1 or xpu (default: the backend's own accelerator)")
+        add("--cpu-references", action="store_true", help="run eager on the CPU")
+        add("--profile", action="append", default=[], metavar="NAME", help="a profile to claim")
         add("--case-timeout", type=_positive(float), default=300, metavar="SECONDS")
         add("--minutes", type=_positive(float), default=math.inf, help="stop after this long")
 
@@ -123,6 +125,12 @@ def _fuzz(options: argparse.Namespace) -> int:
 
 
 def _target(options: argparse.Namespace) -> Target:
-    target = Target.choose(options.backend, options.device, options.backend_option)
+    target = Target.choose(
+        options.backend,
+        options.device,
+        options.backend_option,
+        profiles=options.profile,
+        cpu_references=options.cpu_references,
+    )
     print(target)
     return target

@@ -94,10 +94,9 @@ class _Recorder(TorchFunctionMode):
             self._read.clear()  # export has been through the weights
             self._arguments = Snapshot(args=args, kwargs=kwargs)
             self._before = Snapshot(self=model)
-            tensors = graphs.tensors_in(self._before.values)
-            self._versions = [
-                (x, torch_compat.version_of(x)) for x in tensors if not x.is_inference()
-            ]
+            with torch_compat.untraced():
+                held = [x for x in graphs.tensors_in(self._before.values) if not x.is_inference()]
+                self._versions = [(x, torch_compat.version_of(x)) for x in held]
 
     def end(self, model: nn.Module, args: Any, kwargs: Any, outputs: Any) -> Any:
         """Copy each reassigned tensor's new value into the old tensor, and undo the assignment."""
@@ -116,7 +115,7 @@ class _Recorder(TorchFunctionMode):
         self._before.restore()
         self._depth, self._repointed, self._before = 0, {}, None
         self._note_read((outputs, changed))
-        updates = {}
+        updates: dict[torch.Tensor, torch.Tensor] = {}
         for name, new in changed.items():
             old = before.get(name)
             if not (torch.is_tensor(old) and torch.is_tensor(new)):

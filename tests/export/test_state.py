@@ -212,7 +212,7 @@ def test_pickling_points_to_save():
 
 def links(module, x):
     y = module.total.add_(x) + module.plain
-    module.plain = module.total
+    module.plain = module.total[:]
     return y
 
 

@@ -57,7 +57,7 @@ def computing_ops(calls: Sequence[Any], of_the_case: Collection[str]) -> set[str
 
     So `linear` is named by the `addmm` that it calls, and `mean` not by the `sum` inside it.
     """
-    found = set()
+    found: set[str] = set()
     for call in calls:
         name = dotted(call.name)
         if name in of_the_case or _has_own_kernel(name):

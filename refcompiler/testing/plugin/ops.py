@@ -20,7 +20,7 @@ from refcompiler.testing.cases import Cases
 from refcompiler.testing.gradients import WithGradients
 from refcompiler.testing.oracle import dispatch
 from refcompiler.testing.oracle.references import DtypeRecorder
-from refcompiler.testing.runner import catalog, devices
+from refcompiler.testing.runner import catalog
 from refcompiler.testing.runner.target import target_of
 
 _BATCH = 200  # cases to a cache entry. xdist's workers fill different entries at the same time.
@@ -56,8 +56,7 @@ def _out_of_place(name: str) -> str:
 
 def _ops_by_item(config: pytest.Config, items: Sequence[Any]) -> dict[Any, list[str]]:
     """The built-in cases' ops are cached. A user's may change with files that we do not know of."""
-    target = target_of(config)
-    device = devices.of_references(target.adapter, target.device)
+    device = target_of(config).reference_device
     cache, suite = getattr(config, "cache", None), catalog.suite_folder()
     built_in = [item for item in items if cache and item.path.is_relative_to(suite)]
     found = {item: _ops_of(item.job, device) for item in set(items).difference(built_in)}

@@ -45,7 +45,7 @@ def of_references(adapter: Adapter, device: torch.device) -> torch.device:
 
 def move_weights(module: nn.Module, device: torch.device) -> None:
     """Like `module.to(device)`, but weights that view each other still do, as in the references."""
-    named = dict(module.named_parameters(remove_duplicate=False))
+    named: dict[str, torch.Tensor] = dict(module.named_parameters(remove_duplicate=False))
     named.update(module.named_buffers(remove_duplicate=False))
     copies = moved({id(x): x.detach() for x in named.values()}, device)
     for name, x in named.items():

@@ -288,8 +288,9 @@ def check_calls(
     held: list[tuple[torch.Tensor, torch.Tensor]] = []
     faults: list[Wrong] = []
     for index, call in enumerate(calls):
-        is_watched = last_call and index == len(calls) - 1
-        run = functools.partial(last_call, compiled.run) if is_watched else compiled.run  # type: ignore[arg-type]
+        run = compiled.run
+        if last_call and index == len(calls) - 1:
+            run = functools.partial(last_call, run)
         stage = _RESIZED if shapes[index] != shapes[0] else _LATER if index else _FIRST
         outputs = None
         try:

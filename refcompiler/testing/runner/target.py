@@ -67,6 +67,10 @@ class Target:
         return Worker(self.backend, str(self.device), threads, self.options, claims=self.claims)
 
     @property
+    def reference_device(self) -> torch.device:
+        return devices.of_references(self.adapter, self.device)
+
+    @property
     def executor(self) -> str:
         return self.adapter.executor(self.device)
 

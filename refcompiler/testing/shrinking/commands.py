@@ -48,9 +48,9 @@ def shrink_case(name: str, target: Target, path: Path, timeout: float, seconds: 
             raise CannotShrink(
                 f"there is nothing to shrink: the outcome is {failure.outcome.value}"
             )
-        case = holder.get(entry.id, target.device)
+        case = holder.get(entry.id, target.reference_device)
         try:
-            programs = programs_of(case, target.device)
+            programs = programs_of(case, target.reference_device)
         except Exception as error:
             raise CannotShrink(f"Dynamo cannot capture the case: {first_line(error)}") from error
         # A crash or a hang does not record its frontend, so try them all.
@@ -91,7 +91,7 @@ def fuzz(
             frontend = target.adapter.doors[seed % len(target.adapter.doors)]
             setting = scripts.Setting(target, frontend, {}, f"the random graph of seed {seed}")
             trials = search.Trials(worker, setting, timeout)
-            program = random_graphs.generate(seed, target.device, dtypes)
+            program = random_graphs.generate(seed, target.reference_device, dtypes)
             # Graphs are drawn on the CPU, and eager may lack one of their kernels on the device.
             result = trials.run(program) if search.is_sound(program) else Result(Outcome.SKIPPED)
             if stopping.is_set():  # its worker was killed

@@ -18,6 +18,7 @@ from refcompiler.testing.adapters import EXPORT
 from refcompiler.testing.adapters.literals import literal
 from refcompiler.testing.cases import Case, Guarded, Random
 from refcompiler.testing.outcomes import Result
+from refcompiler.testing.requirements import ALIASING
 from refcompiler.testing.runner.target import Target
 from refcompiler.testing.shrinking.program import Program
 from refcompiler.torch_compat import pytree
@@ -35,7 +36,8 @@ The script fails for as long as they do.
 
 import torch
 {imports}
-DEVICE = {device}
+DEVICE = {device}  # where eager runs
+BACKEND_DEVICE = {backend_device}
 OPTIONS = {options}
 TOLERANCE = {tolerance:.3g}  # for floats, relative to each element and to the result's RMS
 DYNAMIC = {dynamic}  # for each argument, the ranges of its dynamic dimensions
@@ -60,10 +62,15 @@ def dynamic_shapes(args):
     return [dims or None for dims in sizes] if any(sizes) else None
 
 
-def run(function):
+def on(device, args):
+    return tuple(x.to(device) if torch.is_tensor(x) else x for x in args)
+
+
+def run(function, device):
     """Every output and argument, read after the last call."""
     results = []
     for args in calls():
+        args = on(device, args)
         for x, dims in zip(args, DYNAMIC):
             for dim in dims:
                 torch._dynamo.maybe_mark_dynamic(x, dim)
@@ -80,9 +87,11 @@ if __name__ == "__main__":
     torch.set_grad_enabled(False)
     torch.backends.cudnn.allow_tf32 = False
     torch._dynamo.config.allow_rnn = True
-    expected, actual = run(Model().eval()), run(compiled(Model().eval(), calls()[0]))
+    expected = run(Model().eval(), DEVICE)
+    model = compiled(Model().eval().to(BACKEND_DEVICE), on(BACKEND_DEVICE, calls()[0]))
+    actual = run(model, BACKEND_DEVICE)
     assert len(actual) == len(expected), f"{{len(actual)}} results, not {{len(expected)}}"
-    for got, wanted in zip(actual, expected):
+    for got, wanted in zip(actual if DEVICE == BACKEND_DEVICE else on(DEVICE, actual), expected):
         got, wanted = torch.as_tensor(got), torch.as_tensor(wanted)
         rtol = TOLERANCE if wanted.is_floating_point() and wanted.numel() else 0
         atol = rtol and rtol * wanted.double().nan_to_num(0, 0, 0).square().mean().sqrt().item()
@@ -90,7 +99,8 @@ if __name__ == "__main__":
         torch.testing.assert_close(
             got, wanted, rtol=rtol, atol=atol, equal_nan=True, msg=lambda why: message + why
         )
-    assert sharing(actual) == sharing(expected), "the results share memory unlike eager's"
+    if {aliasing}:  # whether the backend claims to share memory as eager does
+        assert sharing(actual) == sharing(expected), "the results share memory unlike eager's"
     print("The backend agrees with eager.")
 '''
 
@@ -121,10 +131,15 @@ def write(path: Path, program: Program, setting: Setting, result: Result | None 
     body = [f"{name} = self.{name}" for name in weights]
     body += [f"{names[step.name]} = {_renamed(step.expression, names)}" for step in program.steps]
     body.append(f"return ({''.join(f'{names[name]},' for name in program.outputs)})")
+    target, imports = setting.target, [*program.imports.values()]
+    if target.reference_device != target.device and ":" in target.backend:
+        imports.append(f"import {target.backend.partition(':')[0]}  # it may define the device")
     text = _SCRIPT.format(
         notes=_notes(setting, result),
-        imports="".join(f"{statement}\n" for statement in program.imports.values()),
-        device=literal(str(setting.target.device)),
+        imports="".join(f"{statement}\n" for statement in imports),
+        device=literal(str(target.reference_device)),
+        backend_device=literal(str(target.device)),
+        aliasing=ALIASING in target.adapter.claimed_profiles(),
         options=literal(setting.options),
         tolerance=_tolerance(result),
         dynamic=literal([_ranges(values) for values in zip(*calls, strict=True)]),
