@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -47,6 +48,7 @@ def events() -> Iterator[list[Any]]:
     This uses the profiler, because a dispatch mode would make Dynamo give up the compiled code.
     """
     found: list[Any] = []
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs each start and stop
     with torch.autograd.profiler.profile(use_kineto=False) as profile:
         yield found
     found += profile.kineto_results.experimental_event_tree()
