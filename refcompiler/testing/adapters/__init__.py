@@ -13,6 +13,7 @@ from refcompiler.testing.adapters.base import (
     Request,
 )
 from refcompiler.testing.adapters.dynamo import DynamoBackend, marking_dynamic
+from refcompiler.testing.adapters.exporting import ExportBackend
 from refcompiler.testing.adapters.loading import ENTRY_POINTS, load
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "Compiled",
     "DynamoBackend",
     "Eager",
+    "ExportBackend",
     "Placement",
     "Request",
     "load",

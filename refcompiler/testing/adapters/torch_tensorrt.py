@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import sys
 import unittest
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 from unittest import mock
 
@@ -15,10 +15,12 @@ from torch_tensorrt.dynamo import _compiler
 
 from refcompiler.errors import OptionError, first_line
 from refcompiler.testing.adapters import EXPORT, Adapter, Compiled, Placement, Request
+from refcompiler.testing.adapters.export_shapes import examples_of
 from refcompiler.testing.adapters.literals import literal
+from refcompiler.testing.adapters.pure_program import tensor_ops
 from refcompiler.testing.cases import Dynamic
 from refcompiler.testing.outcomes import Refused
-from refcompiler.torch_compat import OperatorBase, OpOverload, pytree
+from refcompiler.torch_compat import OpOverload, pytree
 
 _DEFAULTS = {"min_block_size": 1, "pass_through_build_failures": True}
 _KEYWORDS = inspect.signature(_compiler.compile).parameters
@@ -72,13 +74,13 @@ class TorchTensorRT(Adapter):
         convert = _compiler.convert_module
 
         def recording_convert(segment: GraphModule, *rest: Any, **settings: Any) -> Any:
-            segments.append(list(_ops(segment)))
+            segments.append(list(tensor_ops(segment)))
             return convert(segment, *rest, **settings)
 
         with mock.patch.object(_compiler, "convert_module", recording_convert), _no_runtime_cache():
             compiled = _compiler.compile(program, arg_inputs=args, kwarg_inputs=kwargs, **options)
         left = [part for part in compiled.modules() if isinstance(part, GraphModule)]
-        fallbacks = {op: "left to PyTorch" for part in left for op in _ops(part)}
+        fallbacks = {op: "left to PyTorch" for part in left for op in tensor_ops(part)}
         # Export adds this op to write a mutation back, so it does not count as a fallback.
         fallbacks.pop("aten.copy_.default", None)
         return Compiled(compiled, lambda: Placement(1, segments, fallbacks))
@@ -86,23 +88,15 @@ class TorchTensorRT(Adapter):
 
 def _export(request: Request) -> tuple[torch.export.ExportedProgram, Any]:
     """Returns the exported program, and its (args, kwargs) as Torch-TensorRT takes them."""
-    leaves, nesting = pytree.tree_flatten((request.args, request.kwargs))
+    nesting = pytree.tree_structure((request.args, request.kwargs))
+    leaves, shapes = examples_of(request)
     described = [None if isinstance(leaf, str) else leaf for leaf in leaves]
-    shapes: Any = torch.export.ShapesCollection()
     for index, spec in request.dynamic_specs().items():
-        ranges = {dim: size for dim, size in enumerate(spec.shape) if isinstance(size, Dynamic)}
-        if any(size.opt < 2 for size in ranges.values()):  # export takes a size of 1 as fixed
-            leaves[index] = spec.draw("max", torch.Generator(), leaves[index].device)
-        shapes[leaves[index]] = {
-            dim: torch.export.Dim.AUTO(min=size.min, max=size.max) for dim, size in ranges.items()
-        }
         points = {f"{point}_shape": spec.shape_at(point) for point in Dynamic._fields}
         described[index] = torch_tensorrt.Input(**points, dtype=spec.dtype)
     args, kwargs = pytree.tree_unflatten(leaves, nesting)
     try:
-        program = torch.export.export(
-            request.module, args, kwargs, dynamic_shapes=shapes if request.dynamic_specs() else None
-        )
+        program = torch.export.export(request.module, args, kwargs, dynamic_shapes=shapes)
     except Exception as error:
         raise Refused(f"torch.export cannot capture it: {first_line(error)}") from error
     return program, pytree.tree_unflatten(described, nesting)
@@ -110,14 +104,6 @@ def _export(request: Request) -> tuple[torch.export.ExportedProgram, Any]:
 
 def _is_qualified_op(op: Any) -> bool:
     return isinstance(op, OpOverload) or str(op).startswith("torch.ops.")
-
-
-def _ops(gm: GraphModule) -> Iterator[str]:
-    """The ops that return tensors, which excludes size arithmetic and assertions."""
-    for node in gm.graph.nodes:
-        results = pytree.tree_leaves(node.meta.get("val", torch.empty(0)))
-        if isinstance(node.target, OperatorBase) and any(map(torch.is_tensor, results)):
-            yield str(node.target)
 
 
 def _no_runtime_cache() -> contextlib.AbstractContextManager[Any]:

@@ -1,0 +1,53 @@
+"""TVM Relax on the CPU: its importer of exported programs, its default pipeline and its VM."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import tvm
+from torch.export import ExportedProgram
+from tvm import relax
+from tvm.relax.frontend.torch import from_exported_program
+
+from refcompiler.errors import first_line
+from refcompiler.testing import requirements
+from refcompiler.testing.adapters import ExportBackend
+from refcompiler.testing.outcomes import Refused
+from refcompiler.testing.progress import stage
+
+# The importer has no exception class for what it lacks, but its messages say so in these words.
+_DECLINES = re.compile(r"^Unsupported |not (yet )?supported")
+
+
+class Tvm(ExportBackend):
+    name = "tvm"
+    devices = ("cpu",)
+    profiles = (requirements.SPECIAL_VALUES, requirements.DYNAMIC_SHAPES)
+    reports_segments = True  # a program is compiled whole, or refused
+
+    def versions(self, device: torch.device) -> dict[str, str]:
+        return {"version": tvm.__version__}
+
+    def decompositions(self) -> Mapping[Any, Callable[..., Any]]:
+        return torch.export.default_decompositions()  # as the importer would apply them
+
+    def compile_program(self, program: ExportedProgram) -> Callable[..., Sequence[torch.Tensor]]:
+        with stage("import"):
+            try:
+                module = from_exported_program(program, run_ep_decomposition=False)
+            except NotImplementedError as error:
+                raise Refused(first_line(error)) from error
+            except (AssertionError, ValueError) as error:
+                if _DECLINES.search(str(error)):
+                    raise Refused(first_line(error)) from error
+                raise
+        main = relax.VirtualMachine(tvm.compile(module, target="llvm"), tvm.cpu())["main"]
+
+        def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
+            # TVM needs dense, aligned memory, and may return its inputs or constants, so copy both.
+            copies = (x.clone(memory_format=torch.contiguous_format) for x in tensors)
+            results = main(*map(tvm.runtime.from_dlpack, copies))
+            return [torch.from_dlpack(result).clone() for result in results]
+
+        return run
