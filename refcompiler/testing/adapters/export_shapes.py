@@ -26,8 +26,8 @@ def examples_of(request: Request) -> tuple[list[Any], Any]:
     for index, dims in ranges.items():
         if has_one:
             leaves[index] = specs[index].draw("max", torch.Generator(), leaves[index].device)
-        # Unlike a named `Dim`, `AUTO` lets the model tie sizes together and guard on them. A range of
-        # 1 to 2 is widened, since export would fix it at 2.
+        # Unlike a named `Dim`, `AUTO` lets the model tie sizes together and guard on them.
+        # A range of 1 to 2 is widened, since export would fix it at 2.
         shapes[leaves[index]] = {
             dim: torch.export.Dim.AUTO(min=size.min, max=max(size.max, 3))
             for dim, size in dims.items()

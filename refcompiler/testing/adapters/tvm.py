@@ -45,9 +45,14 @@ class Tvm(ExportBackend):
         main = relax.VirtualMachine(tvm.compile(module, target="llvm"), tvm.cpu())["main"]
 
         def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
-            # TVM needs dense, aligned memory, and may return its inputs or constants, so copy both.
-            copies = (x.clone(memory_format=torch.contiguous_format) for x in tensors)
-            results = main(*map(tvm.runtime.from_dlpack, copies))
-            return [torch.from_dlpack(result).clone() for result in results]
+            # A result may be one of the program's constants, which the caller must not overwrite.
+            return [torch.from_dlpack(x).clone() for x in main(*map(_copied_in, tensors))]
 
         return run
+
+
+def _copied_in(tensor: torch.Tensor) -> Any:
+    """TVM's kernels need its own alignment and strides, even for an empty tensor."""
+    copy = tvm.runtime.empty(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
+    torch.from_dlpack(copy).copy_(tensor)
+    return copy
