@@ -70,6 +70,7 @@ ROWS = Random(Dynamic(1, 3, 6), 4)
 STATEFUL = Case("stateful", Net(Stateful), [X])
 CASES = [
     Case("nested", nested, [{"a": ROWS, "b": [ROWS]}, "add"], {"scale": ROWS, "dtype": torch.half}),
+    Case("item", lambda x: (x.sum().item(), x.nonzero().shape[0]), [Random(5, dtype=torch.int64)]),
     Case("writes", writes, [X, X]),
     STATEFUL,
     Case("one-to-two", torch.matmul, [Random(2, Dynamic(1, 1, 2)), Random(Dynamic(1, 1, 2), 3)]),
@@ -152,7 +153,8 @@ def test_a_real_backend(backend):
     pytest.importorskip(backend)
     adapter = adapters.load(backend)
     adapter.profiles = None  # or the case with state would be skipped
-    for case in (Case("linear", Net(lambda: nn.Linear(4, 2)), [ROWS]), STATEFUL):
+    sized = Case("sized", lambda x, w: (x @ w, x.shape[0] * 2), [ROWS, Random(4, 2)])
+    for case in (sized, STATEFUL):
         result = run_case(case, adapter, CPU)
         assert (result.outcome, result.dispatched) == (Outcome.PASSED, []), result.message
     lacking = run_case(Case("cummax", lambda x: x.cummax(0)[0], [X]), adapter, CPU)

@@ -54,7 +54,7 @@ class ExecuTorch(ExportBackend):
         except Exception as error:
             for cause in causes(error):
                 if _DECLINES.search(str(cause)):
-                    raise Refused(" ".join(str(cause).strip().splitlines()[:3])) from error
+                    raise Refused(str(cause).strip()) from error
             raise
 
         def run(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:

@@ -47,7 +47,8 @@ class Assumptions:
             for guard in shape_env.guards
         ]
 
-    def check(self, tensors: Sequence[torch.Tensor]) -> None:
+    def check(self, tensors: Sequence[torch.Tensor]) -> dict[sympy.Basic, sympy.Integer]:
+        """Returns the value of each symbol, or raises if an assumption is false."""
         given = [sympy.Integer(size) for tensor in tensors for size in tensor.shape]
         pairs = list(zip(self._sizes, given, strict=True))
         values = {traced: size for traced, size in pairs if traced.is_Symbol}
@@ -62,3 +63,4 @@ class Assumptions:
             is_false = all(guard.xreplace(point) is sympy.false for point in points)
             if is_false and not symbols.only_excludes_one(guard):
                 raise ValueError(f"it assumed {guard}, but the shapes are {shapes}")
+        return values

@@ -50,8 +50,8 @@ class ExportBackend(Adapter):
 
         def run(*args: Any, **kwargs: Any) -> Any:
             with _blaming_export("serve this call"):
-                inputs = pure.inputs(args, kwargs)
-            return pure.finish(inputs, compiled.run(*pure.as_traced(inputs)))
+                inputs, sizes = pure.inputs(args, kwargs)
+            return pure.finish(inputs, sizes, compiled.run(*pure.as_traced(inputs)))
 
         return Compiled(run, compiled.placement)
 

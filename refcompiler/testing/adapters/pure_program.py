@@ -18,7 +18,7 @@ from torch.export.graph_signature import (
 )
 from torch.fx import GraphModule, Node
 
-from refcompiler.ir import graphs
+from refcompiler.ir import graphs, symbols
 from refcompiler.testing.adapters.base import Request
 from refcompiler.testing.adapters.export_shapes import Assumptions, examples_of
 from refcompiler.testing.outcomes import Wrong
@@ -43,18 +43,25 @@ class _Nest:
             if isinstance(leaf, torch.Tensor):
                 tensors.append(leaf)
                 leaves[index] = _TENSOR
-            elif type(leaf) in _DTYPES:
+            elif type(leaf) in _DTYPES and not _is_size(leaf):
                 tensors.append(torch.scalar_tensor(leaf, dtype=_DTYPES[type(leaf)]))
                 leaves[index] = _NUMBER
         return cls(leaves, spec), tensors
 
-    def fill(self, tensors: Sequence[torch.Tensor]) -> Any:
+    def fill(self, tensors: Sequence[torch.Tensor], sizes: Mapping[Any, Any]) -> Any:
         rest = iter(tensors)
-        leaves = [
-            next(rest) if x is _TENSOR else next(rest).item() if x is _NUMBER else x
-            for x in self.leaves
-        ]
-        return pytree.tree_unflatten(leaves, self.spec)
+
+        def filled(leaf: Any) -> Any:
+            if isinstance(leaf, torch.SymInt):
+                return int(symbols.expression(leaf).xreplace(sizes))
+            return next(rest) if leaf is _TENSOR else next(rest).item() if leaf is _NUMBER else leaf
+
+        return pytree.tree_unflatten(map(filled, self.leaves), self.spec)
+
+
+def _is_size(leaf: Any) -> bool:
+    """Whether it follows from the inputs' shapes, so that the compiler need not compute it."""
+    return isinstance(leaf, torch.SymInt) and not symbols.depends_on_data(leaf)
 
 
 class _Flat(nn.Module):
@@ -67,12 +74,13 @@ class _Flat(nn.Module):
         # The guards of `program.module()` fail on `*tensors`, so each gets a name.
         names = _names(sum(leaf is _TENSOR for leaf in arguments.leaves))
         named = [inspect.Parameter(x, inspect.Parameter.POSITIONAL_OR_KEYWORD) for x in names]
-        self.forward: Any = functools.wraps(self._call)(lambda *tensors: self._call(*tensors))
-        self.forward.__signature__ = inspect.Signature(named)
+        forward: Any = functools.wraps(self._call)(lambda *tensors: self._call(*tensors))
+        forward.__signature__ = inspect.Signature(named)
+        self.forward = forward
 
     def _call(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         before = dict(self.named_buffers(remove_duplicate=False))
-        args, kwargs = self.arguments.fill(tensors)
+        args, kwargs = self.arguments.fill(tensors, {})
         outputs, results = _Nest.split(self.model(*args, **kwargs))
         assigned = {}
         # Export itself would miss `self.buffer = x` in a submodule, which the model now is.
@@ -109,7 +117,7 @@ class PureProgram:
         notes: list[Any] = []
         flat = _Flat(request.module, self._arguments, lambda *found: notes.append(found))
         exported = torch.export.export(flat, tuple(tensors), dynamic_shapes=shapes, strict=False)
-        exported = exported.run_decompositions(decompositions)  # type: ignore[arg-type]
+        exported = exported.run_decompositions(decompositions)
         self._outputs, assigned = notes[-1]
 
         signature = exported.graph_signature
@@ -129,21 +137,26 @@ class PureProgram:
         updates = dict(zip(results[: len(mutated)], self._written, strict=False))
         self._views = [_view_of(node, updates) for node in results[len(changed) :]]
 
-    def inputs(self, args: Any, kwargs: Any) -> list[torch.Tensor]:
-        """The program's inputs for a call. Raises if the program does not hold for it."""
+    def inputs(self, args: Any, kwargs: Any) -> tuple[list[torch.Tensor], Mapping[Any, Any]]:
+        """A call's inputs, and its symbolic sizes. Raises if the program does not hold for it."""
         arguments, tensors = _Nest.split((args, kwargs))
         # By `repr`, NaN equals itself, and 1 differs from 1.0.
         if repr(arguments) != repr(self._arguments):
             raise ValueError("it fixed the nesting of the arguments, and those that are no tensors")
-        self._assumptions.check([*tensors, *self._state])
-        return [*tensors, *self._state]
+        inputs = [*tensors, *self._state]
+        return inputs, self._assumptions.check(inputs)
 
     def as_traced(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Where the example was contiguous, the graph's views may rely on that."""
         pairs = zip(inputs, self._contiguous, strict=True)
         return [x.detach().contiguous() if was else x.detach() for x, was in pairs]
 
-    def finish(self, inputs: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> Any:
+    def finish(
+        self,
+        inputs: Sequence[torch.Tensor],
+        sizes: Mapping[Any, Any],
+        results: Sequence[torch.Tensor],
+    ) -> Any:
         """Write new values to the inputs that the model changes, and nest the other results."""
         targets = [inputs[index] for index in self._written]
         count = len(targets) + len(self._views)
@@ -159,7 +172,7 @@ class PureProgram:
                     raise Wrong(f"a mutated input's {kind} is {found}, not {wanted}", kind=kind)
             target.detach().copy_(new)
         outputs = zip(self._views, results[len(targets) :], strict=True)
-        return self._outputs.fill([view(inputs) if view else x for view, x in outputs])
+        return self._outputs.fill([view(inputs) if view else x for view, x in outputs], sizes)
 
 
 def _view_of(node: Node, updates: Mapping[Node, int]) -> Callable[..., Any] | None:
