@@ -24,9 +24,9 @@ _DATA: Any = torch.Tensor.data
 
 
 @contextlib.contextmanager
-def recorded(model: nn.Module) -> Iterator[None]:
+def recorded(model: nn.Module, most_nodes: int) -> Iterator[None]:
     """Within this block, a call of the model keeps its state by in-place ops."""
-    recorder = _Recorder()
+    recorder = _Recorder(most_nodes)
     try:
         with (
             model.register_forward_pre_hook(recorder.begin, prepend=True, with_kwargs=True),
@@ -46,8 +46,9 @@ def recorded(model: nn.Module) -> Iterator[None]:
 
 
 class _Recorder(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, most_nodes: int) -> None:
         super().__init__()
+        self._most_nodes = most_nodes
         self.lost: list[str] = []  # the changes that the graph does not make
         self._before: Snapshot | None = None
         # Export fakes parameters and buffers, but really writes to any other tensor that it meets.
@@ -64,7 +65,7 @@ class _Recorder(TorchFunctionMode):
             return func(*args, **kwargs)
         if (tracing := get_proxy_mode()) is not None:  # stop a runaway model at the limit
             nodes = len(tracing.tracer.graph.nodes)
-            limits.check(nodes, limits.MAX_NODES, "the graph's count of nodes")
+            limits.check(nodes, self._most_nodes, "the graph's count of nodes")
         if func == _DATA.__set__ and self._depth:
             self._repointed[id(args[0])] = args[0], self._current(args[1])
             return None

@@ -1,5 +1,6 @@
 """`trace`: run `torch.export` on example tensors or `Input`s."""
 
+import contextlib
 import copy
 import functools
 import inspect
@@ -13,8 +14,8 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from refcompiler import torch_compat
-from refcompiler.errors import ExportError, OptionError, RefCompilerError, first_line
-from refcompiler.export import ranges, state
+from refcompiler.errors import ExportError, LimitError, OptionError, RefCompilerError, first_line
+from refcompiler.export import counting, ranges, state
 from refcompiler.ir import graphs
 from refcompiler.ir.signature import InputSpec
 from refcompiler.options import limits
@@ -74,15 +75,7 @@ def export(module: nn.Module, examples: Examples, device: torch.device | None) -
             [_example(leaf, device, largest, shapes) for leaf in leaves], spec
         )
         try:
-            with (
-                torch.inference_mode(False),
-                torch.no_grad(),
-                torch_compat.unguarded_pooling(),
-                state.recorded(module),
-            ):
-                program = torch.export.export(
-                    module, args, kwargs, dynamic_shapes=shapes if ranged else None, strict=False
-                )
+            program = _trace(module, args, kwargs, shapes if ranged else None)
         except (torch.OutOfMemoryError, RefCompilerError, Warning):
             raise
         except Exception as error:
@@ -97,6 +90,23 @@ def export(module: nn.Module, examples: Examples, device: torch.device | None) -
     raise ExportError(
         f"{_cause(failure)}\ntorch.export could not capture {type(module).__name__}.{advice}"
     ) from failure
+
+
+def _trace(module: nn.Module, args: Any, kwargs: Any, shapes: Any) -> ExportedProgram:
+    def up_to(nodes: int) -> ExportedProgram:
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch_compat.unguarded_pooling(),
+            state.recorded(module, nodes),
+        ):
+            return torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
+
+    # Tracing up to the limit takes minutes, so a graph that turns out long is counted first.
+    with contextlib.suppress(LimitError):
+        return up_to(limits.MAX_NODES // 10)
+    counting.check_op_count(module, args, kwargs)
+    return up_to(limits.MAX_NODES)
 
 
 def _check_values(module: nn.Module, inputs: list[Any]) -> None:

@@ -4,7 +4,14 @@ It exports the classes needed to write cases, and to write an adapter, which con
 backend to the suites; and `lower_graph_testing`, for testing the compiler's passes.
 """
 
-from refcompiler.testing.adapters import Adapter, Compiled, DynamoBackend, Placement, Request
+from refcompiler.testing.adapters import (
+    Adapter,
+    Compiled,
+    DynamoBackend,
+    ExportBackend,
+    Placement,
+    Request,
+)
 from refcompiler.testing.adapters.lowering import lower_graph_testing
 from refcompiler.testing.cases import Cases, Dynamic, Net, Random
 from refcompiler.testing.contracts import Contract
@@ -21,6 +28,7 @@ __all__ = [
     "Contract",
     "Dynamic",
     "DynamoBackend",
+    "ExportBackend",
     "Net",
     "Placement",
     "Random",

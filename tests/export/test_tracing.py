@@ -1,11 +1,15 @@
+import itertools
+
 import pytest
 import torch
 from torch import nn
 
 import refcompiler
 from refcompiler import Input, RefCompilerError
+from refcompiler.errors import LimitError
+from refcompiler.options import limits
 
-from ..models import Function, conv_net, ranged
+from ..models import Function, build, conv_net, ranged
 
 
 def input_shapes(program):
@@ -140,3 +144,23 @@ def test_drawing_examples_leaves_the_random_stream_alone():
 def test_a_bad_input_is_named(arguments, message):
     with pytest.raises(RefCompilerError, match=f"Input 'image': .*{message}"):
         Input(**arguments, name="image")
+
+
+def test_a_long_graph_is_counted_before_it_is_traced_to_the_limit(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_NODES", 200)
+    traced = itertools.count()
+
+    def chain(length):
+        def function(x):
+            for _ in range(length):
+                x = x + 1
+                if torch.compiler.is_exporting():
+                    next(traced)
+            return x
+
+        return function
+
+    with pytest.raises(LimitError, match="the limit is 200"):
+        build(chain(1000), torch.zeros(2))
+    assert next(traced) < 25
+    assert build(chain(100), torch.zeros(2))(torch.zeros(2)).tolist() == [100, 100]
