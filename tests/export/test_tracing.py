@@ -1,4 +1,4 @@
-import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -148,19 +148,19 @@ def test_a_bad_input_is_named(arguments, message):
 
 def test_a_long_graph_is_counted_before_it_is_traced_to_the_limit(monkeypatch):
     monkeypatch.setattr(limits, "MAX_NODES", 200)
-    traced = itertools.count()
+    traced = mock.Mock()
 
     def chain(length):
         def function(x):
             for _ in range(length):
                 x = x + 1
                 if torch.compiler.is_exporting():
-                    next(traced)
+                    traced()
             return x
 
         return function
 
     with pytest.raises(LimitError, match="the limit is 200"):
         build(chain(1000), torch.zeros(2))
-    assert next(traced) < 25
+    assert traced.call_count < 25
     assert build(chain(100), torch.zeros(2))(torch.zeros(2)).tolist() == [100, 100]
