@@ -20,7 +20,7 @@ def test_one_op_links_its_cases_bundles_and_models():
         case("models/m", "value", "add conv relu view"),
         case("bundle", "special value", "conv mul view"),
         case("single", "value", "conv view"),
-        case("moves", "unsupported", "view", computes=None, message="no"),
+        case("odd", "unsupported", "name __class__ \ud800 \0", message="no"),
     ]
     assert list(summary.by_cause(likely_causes([*RIGHT, *cases]), limit=1)) == [
         "Likely causes of 4 failures, worst first:",

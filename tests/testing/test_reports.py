@@ -184,3 +184,10 @@ def test_parts_are_scored_together_only_under_one_claim():
     with pytest.raises(merging.ReportError, match="differ in profiles"):
         merging.merge([run(), run(profiles=["core"])])
     assert "profiles" not in merging.merge([run(), run(profiles=None)])
+
+
+def test_a_lone_shard_is_a_sample_but_two_of_three_are_incomplete():
+    first, second = (run(case(f"{n}"), shard=f"{n}/3") for n in (1, 2))
+    (lone,), (pair,) = merging.merge_alike([first]), merging.merge_alike([first, second])
+    assert (lone["complete"], pair["complete"]) == (True, False)
+    assert summary.selection(lone) == "--tier quick --shard 1/3"

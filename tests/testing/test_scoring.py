@@ -82,12 +82,13 @@ def test_only_observed_work_is_ranked():
 
 
 def test_runs_of_different_cases_are_ranked_apart():
-    both, trains = [case("a"), case("b", "value")], case("t", cites="5.1")
-    reports = [run(*both, profiles=None), run(case("a")), run(*both), run(*both, trains)]
+    both = [case("a"), case("b", "value")]
+    trains = [case("t", cites="5.1"), {"id": "unbuilt", "outcome": "skipped"}]
+    reports = [run(*both, profiles=None), run(case("a")), run(*both), run(*both, *trains)]
     assert [[(x.run, x.rank) for x in group.standings] for group in groups(reports)] == [
         [(2, 1), (3, 1)],
-        [(1, 1)],
         [(0, None)],
+        [(1, None)],
     ]
 
 

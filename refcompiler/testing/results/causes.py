@@ -10,6 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
+from refcompiler.testing.oracle import dispatch
 from refcompiler.testing.outcomes import Outcome
 from refcompiler.testing.requirements import CORE, TITLES, profile_of
 from refcompiler.testing.results.report import Entry, badness, is_failure, is_right, traits
@@ -86,8 +87,7 @@ class Evidence:
         right = [case for case in cases if is_right(case)]
         self._right = Counter(x for case in right for x in _suspects(case, "requirements"))
         self._all_right = len(right)
-        # A report does not mark views and copies, but a case that computes nothing has only those.
-        self._moves = {op for x in cases if not x.get("computes") for op in x.get("ops", ())}
+        self._moves = set(filter(_only_moves, {op for x in cases for op in x.get("ops", ())}))
 
     def right(self, suspect: _Suspect) -> int:
         """How many right cases share it. Every case is held to the core's requirements."""
@@ -105,6 +105,13 @@ class Evidence:
         ops = list(case.get("ops", ()))
         ops = [op for op in ops if op not in self._moves] or ops
         return ops[0] if len(ops) == 1 else ""
+
+
+def _only_moves(op: str) -> bool:
+    try:
+        return not dispatch.computes(op)
+    except (AttributeError, TypeError, ValueError):  # a report may hold any text as an op's name
+        return False
 
 
 def _suspects(case: Entry, requirements: str) -> set[_Suspect]:

@@ -50,7 +50,8 @@ def merge_alike(reports: Iterable[Content]) -> list[Content]:
             fitting[-1].append(report)
         else:
             runs.append([report])
-    return [merge(run) for run in runs]
+    # A lone shard is a sample, which can be ranked beside the same shard of another run.
+    return [run[0] if len(run) == 1 and "shard" in run[0] else merge(run) for run in runs]
 
 
 def _is_other_shard(one: Content, other: Content) -> bool:

@@ -104,9 +104,18 @@ class Group(NamedTuple):
 def groups(reports: Sequence[Mapping[str, Any]]) -> list[Group]:
     """The runs, grouped by their cases. Groups that have a ranking come first, then the largest."""
     alike: dict[tuple[bool, frozenset[str]], dict[int, Mapping[str, Any]]] = {}
+    # Only a backend that claims training is given its cases, so they do not set it apart. Nor does
+    # a case that could not even be built, which may be one of them but cites nothing.
+    optional = {
+        case["id"]
+        for report in reports
+        if "profiles" in report
+        for case in report["cases"]
+        if _main_profile(case) == TRAINING
+        or (_is_environments_skip(case) and "requirements" not in case)
+    }
     for index, report in enumerate(reports):
-        # Only a backend that claims training is given its cases, so they do not set it apart.
-        ids = frozenset(x["id"] for x in report["cases"] if _main_profile(x) != TRAINING)
+        ids = frozenset(case["id"] for case in report["cases"]) - optional
         alike.setdefault(("profiles" in report, ids), {})[index] = report
     found = [_group(runs) for runs in alike.values()]
     return sorted(found, key=lambda group: (group.standings[0].rank is None, -group.cases))
@@ -131,7 +140,9 @@ def _group(runs: Mapping[int, Mapping[str, Any]]) -> Group:
         Standing(
             index,
             scored_as[index],
-            None if excuses[index] else 1 + sum(other > merits[index] for other in ranked),
+            None
+            if excuses[index] or len(runs) == 1
+            else 1 + sum(other > merits[index] for other in ranked),
             excuses[index],
         )
         for index in runs

@@ -103,7 +103,8 @@ def counted(number: int, noun: str) -> str:
 
 def selection(report: Mapping[str, Any]) -> str:
     """How the run's cases were chosen, as on its command line."""
-    given = report.get("selected_by", {"--tier": [report["tier"]]})
+    known = {f"--{name}": [report[name]] for name in ("tier", "shard") if name in report}
+    given = report.get("selected_by", known)
     words = list(given.get("paths", ()))
     for flag, values in given.items():
         if flag != "paths":
