@@ -106,7 +106,8 @@ cases.add(
     may_fall_back=True,
 )
 cases.add("reassigns-an-attribute", Net(PlainAttribute), X, may_fall_back=True)
-cases.add("assigns-data", Net(lambda: Buffers(assigns_data)), X, may_fall_back=True)
+# AOTAutograd itself fails the two cases of the full tier, and so would every backend built on it.
+cases.add("assigns-data", Net(lambda: Buffers(assigns_data)), X, may_fall_back=True, tier="full")
 cases.add("tied-weights", Net(Tied), X)
 
 
@@ -115,5 +116,11 @@ def after_contiguous(x):
 
 
 cases.add("write-after-contiguous", after_contiguous, X, more=[(Random(4, 4, then=torch.t),)])
-cases.add("write-after-dropout", lambda x: (y := x * 2) + F.dropout(y, 0.5, False).relu_(), X)
+cases.add(
+    "write-after-dropout",
+    lambda x: (y := x * 2) + F.dropout(y, 0.5, False).relu_(),
+    X,
+    tier="full",
+    requirement="3.1",
+)
 cases.add("reshapes-an-input", lambda x: x.t_() * 2, Random(3, 4), may_fall_back=True)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import sympy
@@ -50,7 +50,8 @@ def match(
     signature = _in_symbols_of(program, old.signature)
     if plan is not None:
         _check_steps(program, plan)
-        _lay_out(program, plan.strides)
+        with _without_cudnn():
+            _lay_out(program, plan.strides)
     return dataclasses.replace(program, signature=signature, call=old.call, out_spec=old.out_spec)
 
 
@@ -147,6 +148,16 @@ def _in_symbols_of(program: Program, old: Signature) -> Signature:
         for spec in old.specs
     ]
     return Signature(tuple(specs), ranges, renamed(old.guards))
+
+
+@contextlib.contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """`torch.export` traces so, and that decides the layout of a convolution's result on a GPU."""
+    was_enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = was_enabled
 
 
 def _lay_out(program: Program, strides: Sequence[Sequence[int]]) -> None:

@@ -1,6 +1,7 @@
 """The `refcompiler` command. It exits with 0, with 1 for a finding, or with 2 for bad input."""
 
 import argparse
+import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -24,6 +25,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 prefix, "warning:", text, file=sys.stderr
             )
             return options.run(options) or 0
+    except BrokenPipeError:  # as with `| head`. Python would try to flush stdout again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (RefCompilerError, WorkerError, OSError) as error:
         print(prefix, error, file=sys.stderr)
         return 2

@@ -145,7 +145,8 @@ def test_a_fixed_zero_keeps_its_sign():
     ("function", "size"), [(lambda x: x[1:] * 2, 0), (lambda x: torch.cat([x[-2:], x]), 1)]
 )
 def test_a_size_that_is_too_short_for_a_traced_slice_is_refused(function, size, tmp_path):
-    refcompiler.save(compiled := build(function, ranged(0, 3, 5, 4)), tmp_path / "saved")
+    compiled = build(function, ranged(0, 3, 5, 4), device="cpu")
+    refcompiler.save(compiled, tmp_path / "saved")
     for module in compiled, refcompiler.load(tmp_path / "saved", device="cpu"):
         torch.testing.assert_close(module(X[:2]), function(X[:2]))
         with pytest.raises(InputError):

@@ -200,8 +200,9 @@ def test_the_callers_autocast_and_gradients_do_not_reach_a_compiled_module():
     model, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), torch.randn(2, 4)
     compiled = build(model, x, torch_executed_ops=[aten.linear])
     with torch.autocast("cpu"), torch.enable_grad():
-        with pytest.warns(RefCompilerWarning, match="requires a gradient"):
+        with pytest.warns(RefCompilerWarning, match="requires a gradient|autocast around") as seen:
             result = compiled(x.clone().requires_grad_())
+        assert len(seen) == 2
         assert torch.is_grad_enabled()
     assert not result.requires_grad
     torch.testing.assert_close(result, model(x))

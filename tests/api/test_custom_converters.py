@@ -61,14 +61,14 @@ def test_a_custom_op_joins_the_segment(op, ir):
 )
 def test_what_a_converter_declines_runs_in_pytorch(claims, reason):
     refcompiler.converter(halves, **claims)(convert)
-    compiled = build(model, ranged(1, 3, 5, 4))
+    compiled = build(model, ranged(1, 3, 5, 4), device="cpu")
     torch.testing.assert_close(compiled(X), model(X))
     assert reason in refcompiler.explain(compiled)
 
 
 def test_dynamic_shapes_are_the_default():
     refcompiler.converter(halves)(convert)
-    compiled = build(model, ranged(1, 3, 5, 4), require_full_compilation=True)
+    compiled = build(model, ranged(1, 3, 5, 4), device="cpu", require_full_compilation=True)
     torch.testing.assert_close(compiled(X[:2]), model(X[:2]))
 
 

@@ -243,7 +243,8 @@ def test_layouts_stay(held, channels_last):
     model, x = conv_net().to(DEVICE), laid_out(X, "input")
     compiled = held(build(laid_out(copy.deepcopy(model), "compiled weights"), x))
     strides = compiled(x).stride()
-    assert compiled(x).is_contiguous() == (channels_last == "new weights")
+    # Export traces a convolution without cuDNN, and on a GPU its result is then contiguous.
+    assert compiled(x).is_contiguous() == (channels_last == "new weights" or DEVICE == "cuda")
     for kind in (lambda m: m, lambda m: export(m, (X,))):
         refit(compiled, kind(model := laid_out(retrained(model), "new weights")))
         assert compiled(x).stride() == strides
@@ -253,8 +254,10 @@ def test_layouts_stay(held, channels_last):
 def test_a_dynamic_input_keeps_its_layout():
     model, x = conv_net().to(DEVICE), X.to(memory_format=torch.channels_last)
     compiled = build_program(export(model, (x,), dynamic_shapes=({0: Dim("batch", max=4)},)), x)
+    strides = compiled(x).stride()
     refit(compiled, new := retrained(model))
-    assert compiled(x).is_contiguous(memory_format=torch.channels_last)
+    assert compiled(x).stride() == strides
+    assert compiled(x).is_contiguous() == (DEVICE == "cuda")
     assert_close_at_tf32(compiled(x), new(x))
 
 

@@ -78,7 +78,7 @@ def test_a_declined_op_is_explained_and_right(reason):
 
 def test_a_recurrent_layer_over_a_dynamic_batch_is_accelerated():
     model, x = nn.GRU(3, 4, batch_first=True), torch.randn(5, 2, 3)
-    compiled = build(model, ranged(1, 2, 6, 2, 3), require_full_compilation=True)
+    compiled = build(model, ranged(1, 2, 6, 2, 3), device="cpu", require_full_compilation=True)
     torch.testing.assert_close(compiled(x), model(x), rtol=3e-3, atol=3e-3)
 
 

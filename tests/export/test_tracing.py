@@ -52,7 +52,7 @@ def test_dimensions_are_tied_only_where_the_model_ties_them():
 def test_a_relation_between_inputs_survives_an_opt_of_one():
     model = Function(lambda x, y: torch.cat([x, x]) + y)
     compiled = refcompiler.compile(
-        model, inputs=[ranged(1, 1, 4), ranged(2, 2, 8)], min_block_size=1
+        model, inputs=[ranged(1, 1, 4), ranged(2, 2, 8)], device="cpu", min_block_size=1
     )
     assert compiled(torch.ones(1), torch.ones(2)).tolist() == [2, 2]
     assert compiled(torch.ones(3), torch.ones(6)).tolist() == [2] * 6

@@ -15,9 +15,10 @@ from refcompiler.torch_compat import has_kernel, is_composite
 _PLUMBING = frozenset(
     """
     _assert_async _assert_scalar _assert_tensor_metadata _copy_from _copy_from_and_resize
-    _foreach_copy_ _local_scalar_dense _to_copy clone copy_ empty empty_like empty_permuted
-    empty_strided is_nonzero is_pinned item lift_fresh_copy new_empty new_empty_strided
-    record_stream resize_ set_ sym_constrain_range sym_constrain_range_for_size type_as
+    _foreach_copy_ _lazy_clone _local_scalar_dense _to_copy clone copy_ empty empty_like
+    empty_permuted empty_strided is_nonzero is_pinned item lift_fresh_copy new_empty
+    new_empty_strided record_stream resize_ set_ sym_constrain_range
+    sym_constrain_range_for_size sym_numel sym_size type_as
     """.split()  # noqa: SIM905
 )
 _PYTORCHS_NAMESPACES = ("aten", "prims", "mkl", "mkldnn", "quantized")

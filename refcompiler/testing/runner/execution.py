@@ -214,9 +214,9 @@ def _check_frontend(
             "dispatch": last_call,
         }
         seen.unobserved.update(name for name, value in shown.items() if value is None)
-        if seen.dispatched is not None:  # a CUDA graph replays them without the dispatcher
-            left = (".".join(dispatch.dotted(op).split(".")[:2]) for op in found.fallbacks or ())
-            seen.dispatched.update(filter(dispatch.computes, left))
+        if seen.dispatched == set():  # a CUDA graph replays fallbacks without the dispatcher
+            left = [dispatch.dotted(op).split(".")[:2] for op in found.fallbacks or ()]
+            seen.dispatched = set(filter(dispatch.computes, (".".join(x) for x in left if x[1:])))
         placement.check(case, adapter, frontend, found, breaks)
 
 
