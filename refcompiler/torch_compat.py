@@ -33,6 +33,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.autograd import forward_ad
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _python_dispatch
 from torch.utils import _pytree as pytree
@@ -87,6 +88,15 @@ schema: Callable[[Any], Any] = operator.attrgetter("_schema")  # of an `OpOverlo
 
 compile_lock = _dynamo.convert_frame.compile_lock  # Dynamo holds it while it compiles
 outside_dispatch_modes = _python_dispatch._disable_current_modes
+
+
+def make_fx(function: Callable[..., Any], *args: Any, **options: Any) -> GraphModule:
+    """Trace a function, and say that this is a compiler at work, as Dynamo does.
+
+    Otherwise a `torch.compile`d function that another thread calls meanwhile raises an error.
+    """
+    with mock.patch.object(torch.compiler, "_is_compiling_flag", True):
+        return proxy_tensor.make_fx(function, **options)(*args)
 
 
 def is_compile_error(error: BaseException) -> bool:

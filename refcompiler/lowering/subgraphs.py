@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
 
 from refcompiler import torch_compat
@@ -72,7 +71,7 @@ class SubgraphTracer:
                 found.detach() if isinstance(found, torch.Tensor) else found
                 for found in graphs.value(list(inputs))
             ]
-            traced = make_fx(run)(*values)
+            traced = torch_compat.make_fx(run, *values)
         graph = graphs.from_module(traced)
         graph.output_node().args = (graphs.outputs(graph)[0],)
         for node in graph.find_nodes(op="get_attr"):

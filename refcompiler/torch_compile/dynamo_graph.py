@@ -7,7 +7,6 @@ from typing import Any
 import sympy
 import torch
 from torch.fx import Graph, GraphModule, Interpreter, Node, traceback
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
 from refcompiler import torch_compat
@@ -87,7 +86,7 @@ class DynamoGraph:
             ):
                 # Ops stay as the model has them, unless `vmap` or the like must rewrite them.
                 as_written = not any(torch_compat.is_transform(n.target) for n in nodes)
-                traced = make_fx(run, pre_dispatch=as_written)(*fakes)
+                traced = torch_compat.make_fx(run, *fakes, pre_dispatch=as_written)
         except Exception as error:
             raise ExportError(f"the graph could not be traced: {first_line(error)}") from error
 

@@ -11,7 +11,7 @@ import refcompiler
 from refcompiler import RefCompilerError, RefCompilerWarning
 from refcompiler.errors import InputError
 from refcompiler.lowering import folding
-from refcompiler.torch_compat import FakeTensorMode, compile_lock
+from refcompiler.torch_compat import FakeTensorMode, compile_lock, make_fx
 from refcompiler.tuning import search
 
 from ..models import Function, build, ranged
@@ -189,3 +189,16 @@ def test_dynamo_cannot_compile_on_another_thread_while_a_graph_is_traced(monkeyp
     monkeypatch.setattr(search, "compile_program", watched)
     torch.compile(lambda x: x.sin() + 1, backend="refcompiler")(X)
     assert held == [True]
+
+
+def test_a_compiled_function_runs_while_another_thread_traces():
+    compiled = torch.compile(lambda x: x.sin() + 1, backend="refcompiler")
+    expected, results = compiled(X), []
+
+    def traced(x):
+        with ThreadPoolExecutor(1) as pool:
+            results.append(pool.submit(torch.no_grad()(compiled), X).result())
+        return x
+
+    make_fx(traced, X)
+    assert torch.equal(results[0], expected)
