@@ -9,8 +9,10 @@ import pytest
 import torch
 from torch import nn
 
+from refcompiler.testing.outcomes import Outcome
 from refcompiler.testing.plugin import ops
 from refcompiler.testing.runner import devices
+from refcompiler.testing.runner.execution import outcome_of
 from refcompiler.testing.runner.target import Target
 
 ROOT = Path(__file__).parents[2]
@@ -50,6 +52,23 @@ def test_a_device_with_no_kernels_and_no_float64(tmp_path):
         "layers/attention-bool-mask/float16": "error",  # it makes its mask on the device, in eager
     }
     assert report["totals"]["passed"] > 10
+
+
+@pytest.mark.parametrize(
+    ("device", "enabled", "skips"),
+    [("xpu", True, True), ("xpu", False, False), ("cpu", True, False)],
+)
+def test_the_cpus_autocast_is_a_reference_only_for_the_cpu(device, enabled, skips):
+    adapter = Target.choose("eager", "cpu", []).adapter
+
+    def reference():
+        with (
+            devices.without_foreign_autocast(adapter, torch.device(device)),
+            torch.autocast("cpu", enabled=enabled),
+        ):
+            torch.ones(2, 2) @ torch.ones(2, 2)
+
+    assert (outcome_of(reference).outcome is Outcome.SKIPPED) == skips
 
 
 def test_moved_weights_keep_their_ties_and_views():

@@ -1,6 +1,10 @@
 """Chooses the device of a run, and the one that its references are made on."""
 
+import contextlib
 import functools
+import unittest
+from collections.abc import Iterator
+from unittest import mock
 
 import torch
 from torch import nn
@@ -41,6 +45,21 @@ def of_references(adapter: Adapter, device: torch.device) -> torch.device:
     """Where eager runs. The CPU has every kernel and float64, which a new device may lack."""
     on_cpu = device.type != "cuda" if adapter.cpu_references is None else adapter.cpu_references
     return CPU if on_cpu else device
+
+
+@contextlib.contextmanager
+def without_foreign_autocast(adapter: Adapter, device: torch.device) -> Iterator[None]:
+    """Skip the case if its reference, made in this block, uses another device's `torch.autocast`.
+
+    Each device has its own lists of ops to cast. CUDA's `log` gives float32, unlike the CPU's.
+    """
+    if of_references(adapter, device) == device:
+        yield
+        return
+    with mock.patch("torch.set_autocast_enabled", wraps=torch.set_autocast_enabled) as switch:
+        yield
+    if any(call.args[-1] for call in switch.call_args_list):
+        raise unittest.SkipTest(f"the CPU's autocast is no reference for that of {device.type}")
 
 
 def move_weights(module: nn.Module, device: torch.device) -> None:

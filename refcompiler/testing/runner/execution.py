@@ -52,7 +52,7 @@ def run_case(case: Case, adapter: Adapter, device: torch.device, only_frontend: 
     try:
         claims.require_profiles(facts["requirements"], adapter, case)
         _require_packages(case)
-        with progress.stage("eager"):
+        with progress.stage("eager"), devices.without_foreign_autocast(adapter, device):
             oracle = oracle_for(case, adapter, device)
         facts = {
             "requirements": claims.cited(case, oracle),
