@@ -21,7 +21,7 @@ from refcompiler.testing.sweeps.variations import (
     resized,
     trivial,
     unchanged,
-    with_one_in,
+    with_one_operand_in,
     with_weights,
 )
 
@@ -67,8 +67,9 @@ class Sweep(NamedTuple):
 
 
 LAYOUTS = [("transposed", "transposed"), ("channel_slice", "stepped")]
-MIXED = [(torch.float64, -1), (torch.int32, 0), (torch.int32, -1)]
-SCALARS = [(-1, 0), (-1, -2), (-1, 1.5), (0, 3)]
+FIRST, LAST = 0, -1  # among an op's operands
+MIXED = [(torch.float64, LAST), (torch.int32, FIRST), (torch.int32, LAST)]
+SCALARS = [(LAST, 0), (LAST, -2), (LAST, 1.5), (FIRST, 3)]
 AXES = {
     "layouts": Sweep([in_layouts(*pair) for pair in LAYOUTS], READS_MEMORY, rare_ops="standard"),
     "channels-last": Sweep([variations.channels_last()], NOT_RESIZED, rare_ops="standard"),
@@ -102,7 +103,7 @@ AXES = {
         [dataclasses.replace(resized(-1, 515), dtype_name="bfloat16")], NOT_RESIZED, tier="full"
     ),
     "float64": Sweep([in_dtype(torch.float64)]),
-    "mixed-dtypes": Sweep([with_one_in(*pair) for pair in MIXED], TRACED_IN_OTHER_DTYPES),
+    "mixed-dtypes": Sweep([with_one_operand_in(*pair) for pair in MIXED], TRACED_IN_OTHER_DTYPES),
     "numbers": Sweep(
         arguments.with_changed_numbers(),
         f"{READS_MEMORY}|{TAKES_ENUMS}|{TRACED_WITH_OTHER_ALIASES}",

@@ -24,7 +24,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda text, *_, **__: print(
                 prefix, "warning:", text, file=sys.stderr
             )
-            return options.run(options) or 0
+            status = options.run(options) or 0
+        sys.stdout.flush()
+        return status
     except BrokenPipeError:  # as with `| head`. Python would try to flush stdout again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

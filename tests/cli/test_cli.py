@@ -46,6 +46,15 @@ def run_in(folder, line):
     return subprocess.run(words, cwd=folder, capture_output=True, text=True, timeout=600)
 
 
+def test_a_reader_that_has_gone_ends_the_command_quietly():
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-m", "refcompiler", "doctor"]
+    with open(writing, "wb") as pipe:
+        ended = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, text=True, timeout=600)
+    assert (ended.returncode, "BrokenPipe" in ended.stderr) == (141, False)
+
+
 def test_compile_shows_progress_and_writes_a_module(model, capsys):
     assert run("compile model.pt2 -o out.rcm --option min_block_size=1") == 0
     said = capsys.readouterr()

@@ -7,6 +7,7 @@ import torch
 
 from refcompiler.testing import opinfo
 from refcompiler.testing.gradients import WithGradients
+from refcompiler.testing.oracle import op_kinds
 from refcompiler.testing.sweeps import arguments, bundles, surroundings, variations
 from refcompiler.torch_compat import TorchDispatchMode
 
@@ -19,7 +20,7 @@ class Calls(TorchDispatchMode):
         self.seen = []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.seen.append((op.__name__.partition(".")[0], args))
+        self.seen.append((op_kinds.name_of(op), args))
         return op(*args, **kwargs or {})
 
 
@@ -55,7 +56,9 @@ def test_a_new_shape_keeps_the_values_in_the_domain():
 
 def test_mixed_dtypes_reach_the_optional_operand():
     name = "binary_cross_entropy_with_logits"
-    args = received(f"nn.functional.{name}", variations.with_one_in(torch.float64, -1), name)
+    args = received(
+        f"nn.functional.{name}", variations.with_one_operand_in(torch.float64, -1), name
+    )
     dtypes = [x.dtype for x in args if torch.is_tensor(x)]
     assert len(dtypes) > 2
     assert dtypes == [torch.float32] * (len(dtypes) - 1) + [torch.float64]
@@ -84,10 +87,11 @@ def test_a_scalar_takes_the_last_tensors_place():
     assert received("pow", arguments.with_scalar(-1, 1.5))[1] == 1.5
 
 
-def test_changed_numbers_are_not_the_samples_own():
-    own = {sample.args[1] for sample in opinfo.samples("cumsum", "float32").values()}
-    other_end, *_ = arguments.with_changed_numbers()
-    assert received("cumsum", other_end)[1] not in own
+def test_changed_numbers_reach_the_op():
+    sample = next(x for x in opinfo.samples("cumsum", "float32").values() if x.args[1] == 1)
+    changed = [[x.args[1] for x in each.edit(sample)] for each in arguments.with_changed_numbers()]
+    assert changed == [[1 - sample.tensors[0].dim()], [0], [], [8]]
+    assert received("cumsum", arguments.with_changed_numbers()[0])[1] < 0
 
 
 @pytest.mark.parametrize(("op_name", "is_view"), [("transpose", True), ("clone", False)])

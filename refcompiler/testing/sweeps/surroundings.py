@@ -33,9 +33,11 @@ def between_transposes(base: Variation) -> Variation:
         found = base.calls(tensors) if tensors[0].dim() > 1 else []
         return [[_rotated(first), *others] for first, *others in found]
 
-    def surround(function: Function, _: list[torch.Tensor]) -> Function:
+    def surround(function: Function, tensors: list[torch.Tensor]) -> Function:
+        inner = base.surround(function, tensors)
+
         def run(x: torch.Tensor, *others: torch.Tensor) -> Any:
-            y = function(x.movedim(0, -1), *others)
+            y = inner(x.movedim(0, -1), *others)
             return y.movedim(-1, 0).clone() if torch.is_tensor(y) and y.dim() > 1 else y
 
         return run
@@ -75,9 +77,11 @@ def between_pointwise_ops(base: Variation) -> Variation:
         first, *others = tensors
         return [[fixed(first, "transposed"), fixed(torch.zeros_like(first)), *map(fixed, others)]]
 
-    def surround(function: Function, _: list[torch.Tensor]) -> Function:
+    def surround(function: Function, tensors: list[torch.Tensor]) -> Function:
+        inner = base.surround(function, tensors)
+
         def run(x: torch.Tensor, zeros: torch.Tensor, *others: torch.Tensor) -> Any:
-            return [y + y for y in _tensors(function(x + zeros, *others))]
+            return [y + y for y in _tensors(inner(x + zeros, *others))]
 
         return run
 
@@ -122,8 +126,9 @@ def on_one_tensor() -> Variation:
 def summed(base: Variation) -> Variation:
     """The op's gradient then arrives as one number, expanded with strides of 0."""
 
-    def surround(function: Function, _: list[torch.Tensor]) -> Function:
-        return lambda *operands: _tensors(function(*operands))[0].sum()
+    def surround(function: Function, tensors: list[torch.Tensor]) -> Function:
+        inner = base.surround(function, tensors)
+        return lambda *operands: _tensors(inner(*operands))[0].sum()
 
     return dataclasses.replace(base, name=f"{base.name}, summed", surround=surround)
 

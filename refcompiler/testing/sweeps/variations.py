@@ -24,7 +24,7 @@ class Variation:
 
     name: str
     # Maps the tensors to the operands of each call. No calls: it does not suit this sample.
-    calls: Callable[[list[torch.Tensor]], list[Specs]] = lambda xs: [[*map(fixed, xs)]]
+    calls: Callable[[list[torch.Tensor]], list[Specs]] = lambda xs: as_they_are(xs)
     dtype_name: str = "float32"  # of the samples that it starts from
     in_place: bool = False  # call `add_` for `add`
     may_alias: bool = False  # a view op gets the operand itself, and not a copy
@@ -51,7 +51,12 @@ def fixed(tensor: torch.Tensor, layout: str | None = None) -> Random:
     return Random(*shape, dtype=tensor.dtype, within=within, then=fill)
 
 
-def like(tensor: torch.Tensor, shape: Sequence[Any], only_zeros: bool) -> Random:
+def as_they_are(tensors: list[torch.Tensor]) -> list[Specs]:
+    """One call, with the values of these tensors."""
+    return [[*map(fixed, tensors)]]
+
+
+def _like(tensor: torch.Tensor, shape: Sequence[Any], only_zeros: bool) -> Random:
     """An operand with new values from this tensor's range. It is sorted if the tensor is."""
     low, high = float(tensor.min()), float(tensor.max()) + (not tensor.is_floating_point())
     if only_zeros:
@@ -86,7 +91,7 @@ def resized(dim: int, size: int | Guarded) -> Variation:
                 shape[places[0]] = size
         # The integer operands are indices, and a dimension of size 1 has only the index 0.
         zeros = [size == 1 and x.dtype in (torch.int32, torch.int64) for x in tensors]
-        specs = [*map(like, tensors, [first, *others], zeros)]
+        specs = [*map(_like, tensors, [first, *others], zeros)]
         return [specs] * all(math.prod(x.shape_at("max")) <= MOST_ELEMENTS for x in specs)
 
     what = "dynamic" if isinstance(size, Guarded) else size
@@ -94,12 +99,12 @@ def resized(dim: int, size: int | Guarded) -> Variation:
 
 
 def unchanged() -> Variation:
-    return Variation("dense", lambda xs: [[*map(fixed, xs)]] * (xs[0].numel() > 1))
+    return Variation("dense", lambda xs: as_they_are(xs) * (xs[0].numel() > 1))
 
 
 def trivial(name: str, holds: Callable[[torch.Tensor], bool]) -> Variation:
     """OpInfo's own samples with an empty or a 0-dim operand, which other variations take last."""
-    return Variation(name, lambda xs: [[*map(fixed, xs)]] * any(map(holds, xs)))
+    return Variation(name, lambda xs: as_they_are(xs) * any(map(holds, xs)))
 
 
 def in_shape(*shape: int) -> Variation:
@@ -109,7 +114,7 @@ def in_shape(*shape: int) -> Variation:
         tensors, generator = sample.tensors, torch.Generator().manual_seed(0)
 
         def redraw(x: torch.Tensor) -> torch.Tensor:
-            return like(x, shape, False).draw("opt", generator, x.device)
+            return _like(x, shape, False).draw("opt", generator, x.device)
 
         if tensors and all(x.numel() > 1 and x.isfinite().all() for x in tensors):
             yield sample.mapped(lambda x: redraw(x) if x.shape == tensors[0].shape else x)
@@ -159,7 +164,7 @@ def _as_integers(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return (x if dtype.is_signed else x.abs()).to(dtype)
 
 
-def with_one_in(dtype: torch.dtype, place: int) -> Variation:
+def with_one_operand_in(dtype: torch.dtype, place: int) -> Variation:
     """The float operand at this place gets another dtype than the rest, which promotes or not."""
 
     def calls(tensors: list[torch.Tensor]) -> list[Specs]:
