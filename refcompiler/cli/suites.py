@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -50,7 +49,9 @@ def run(suite: str, arguments: Sequence[str]) -> int:
     try:
         return pytest.main([*fixed, *arguments], [*plugins, _OwnWork(root)])
     except _OwnWork as own:
-        return pytest.main([*fixed, *own.options, *arguments], plugins)
+        options = own.options
+    # Outside the handler, or each failure of the run would be printed as caused by `_OwnWork`.
+    return pytest.main([*fixed, *options, *arguments], plugins)
 
 
 class _OwnWork(Exception):
@@ -120,5 +121,4 @@ class _Check:
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self.skipped and not self.ran and session.exitstatus == pytest.ExitCode.OK:
-            print("\nNothing was checked: the backend skipped every case.", file=sys.stderr)
             session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from refcompiler.testing import unplugged
 from refcompiler.testing.adapters import TORCH_COMPILE, Adapter, Compiled, Request
 from refcompiler.testing.oracle.comparison import Oracle, tightening
 from refcompiler.testing.oracle.records import record
@@ -28,6 +29,10 @@ class Contract(unittest.TestCase):
     adapter: Adapter
     device: torch.device
     reference_device: torch.device | None = None  # where eager runs, if not on `device`
+
+    def run(self, result: Any = None) -> Any:
+        """Only pytest without the plugin calls this, and then nothing has set `adapter`."""
+        return super().run(result) if hasattr(self, "adapter") else unplugged.fail()
 
     def require(self, claimed: object, what: str) -> None:
         """Skip the test unless the adapter claims the feature `what`."""

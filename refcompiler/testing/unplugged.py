@@ -5,7 +5,7 @@ from typing import NoReturn
 import pytest
 
 
-def _fail() -> NoReturn:
+def fail() -> NoReturn:
     pytest.fail(
         "these cases need refcompiler's plugin: give pytest `-p refcompiler.testing.plugin`, or "
         "run `refcompiler conformance`",
@@ -17,7 +17,7 @@ class NeedsPlugin:
     """pytest takes an instance for a test function, unless the plugin has claimed it first."""
 
     def __init__(self) -> None:
-        self.__dict__.update(__test__=True, __wrapped__=_fail, __name__=type(self).__name__)
+        self.__dict__.update(__test__=True, __wrapped__=fail, __name__=type(self).__name__)
 
     def __call__(self) -> NoReturn:
-        _fail()
+        fail()

@@ -15,6 +15,11 @@ def found(*cases):
     return [(x.title, len(x.cases)) for x in likely_causes([*RIGHT, *cases])]
 
 
+def test_a_causes_example_can_be_shrunk():
+    [cause] = likely_causes([*RIGHT, case("steps", "value", ""), case("graph", "value", "add mul")])
+    assert (len(cause.cases), cause.example["id"]) == (2, "graph")
+
+
 def test_one_op_links_its_cases_bundles_and_models():
     cases = [
         case("models/m", "value", "add conv relu view"),

@@ -93,6 +93,12 @@ def test_a_long_list_is_cut_and_its_cause_named(diff):
     assert diff(old, new, "--all")[1].count("\nc") == text.count("\nc") + 10
 
 
+def test_a_regression_shows_its_error_and_its_cause_an_example(diff):
+    text = diff(run(case("c")), run(case("c", "value", error=0.5, bound=1e-6, message="far")))[1]
+    assert "error 0.5, bound 1e-06: far" in text
+    assert text.splitlines()[-1].split()[-1] == "c"
+
+
 def test_a_reports_text_stays_text(diff):
     hostile = "\x1b[31m<img src=x> | ``@all`` \\| \x07\ud800"
     old, new = run(case("a")), run(case("a", "error", message=hostile), label="x\n# *y*")

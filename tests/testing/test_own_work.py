@@ -108,6 +108,7 @@ def test_a_folder_of_cases_runs_with_its_expectations(project):
     assert outcomes(project / "out.json") == {**passed, "mine/gelu": "wrong"}
     assert re.findall(r"^FAILED (\S+)", output, re.MULTILINE) == ["own/b/test_same.py::b/cos"]
     assert re.findall(r"stale, no case is (\S+)", output) == ["gone"]
+    assert "During handling" not in output
 
 
 @pytest.mark.parametrize(
@@ -139,9 +140,10 @@ def inside(project, monkeypatch):
 
 
 def test_pytest_without_the_plugin_fails_on_cases(inside, capsys):
-    assert pytest.main(["test_other.py", "own/test_mine.py", "-k", "not update"]) == 1
+    assert pytest.main(["test_other.py", "own/test_mine.py"]) == 1
     output = capsys.readouterr().out
-    assert "1 failed, 1 passed" in output and "-p refcompiler.testing.plugin" in output
+    assert "2 failed, 1 passed" in output and "-p refcompiler.testing.plugin" in output
+    assert "AttributeError" not in output
 
 
 @pytest.mark.slow

@@ -83,7 +83,7 @@ def test_scores_and_areas(page):
         *("opinfo", "2/2", "1/2✕1"),
     ]
     assert "Latency" not in texts(page, "h2")
-    assert ["whether it left ops to PyTorch" in x for x in texts(page, "dd")] == [False, True]
+    assert ["which ops it means to leave" in x for x in texts(page, "dd")] == [False, True]
 
 
 def test_it_opens_on_the_faults_and_filters(page):

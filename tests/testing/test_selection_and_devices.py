@@ -36,6 +36,14 @@ def test_op_selects_by_what_a_case_calls_and_by_what_that_runs(tmp_path):
     assert "aten.gelu" in json.loads(cached.read_text())["operators/gelu/float32"]
 
 
+def test_an_op_that_no_case_runs_names_the_tier():
+    chosen = "--tier=quick", "--backend=eager", "--op=cummax", "-k=gelu", "-pno:cacheprovider"
+    command = [sys.executable, "-m", "pytest", *FILES, *chosen]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == pytest.ExitCode.NO_TESTS_COLLECTED
+    assert "No selected case of the quick tier runs that op." in done.stdout
+
+
 def test_an_ops_spellings():
     assert {ops._parsed(x) for x in ("add", "aten::add_", "aten.add.Tensor")} == {"aten.add"}
     with pytest.raises(pytest.UsageError, match=r"no such op; try aten\.convolution"):

@@ -80,7 +80,7 @@ def _ratios(own: Sequence[Row], grid: dict[str, dict[str, Row]]) -> Iterator[str
     return _table(
         [
             f"{own[0].variant}, as a ratio to",
-            *("rows", "geometric mean", "worst row", "at its best: mean", "worst"),
+            *("rows", "geometric mean", "worst row", "with its best options: mean", "worst"),
             *("cold compile: mean", "worst"),
         ],
         [

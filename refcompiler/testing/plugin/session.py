@@ -153,13 +153,21 @@ class Recorder:
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         report, target = self._report, self._target
         if not report.cases:
+            tier, selection = (
+                self._config.getoption("tier"),
+                self._config.stash.get(SELECTION, None),
+            )
+            if self._config.getoption("op") and selection and not selection["ids"]:
+                terminalreporter.write_line(f"No selected case of the {tier} tier runs that op.")
             return
         terminalreporter.section("conformance")
         totals = ", ".join(f"{count} {name}" for name, count in report.totals().items())
         for line in summary.of_run(report.content(), self._config.getoption("verbose") > 0):
             terminalreporter.write_line(line)
+        where = "" if target.executor == target.adapter.name else f" on {target.executor}"
         for line in (
-            f"Outcomes of {target.adapter.name} on {target.executor}: {totals}",
+            f"Outcomes of {target.adapter.name}{where}: {totals}",
+            "Nothing was checked: every case was skipped." * (list(report.totals()) == ["skipped"]),
             summary.blind_spots(report.unobserved),
             *self._notes,
         ):

@@ -39,8 +39,8 @@ class Cause:
 
     @property
     def example(self) -> Entry:
-        """Of the worst cases, the one with fewest ops."""
-        return max(self.cases, key=lambda case: (badness(case), -len(case.get("ops", ()))))
+        """Of the worst cases, the one with fewest ops. A contract lists none, and cannot shrink."""
+        return max(self.cases, key=lambda x: (badness(x), "ops" in x, -len(x.get("ops", ()))))
 
     @property
     def traits(self) -> str:

@@ -97,7 +97,8 @@ class Diff:
                 yield from _listing(changes, markdown, limit)
             if name == REGRESSED and (causes := self._causes(markdown)):
                 yield from ("", f"{heading}Likely causes", *[""] * markdown)
-                yield from layout.table([["cases", "cause", "how"], *causes[:5]], markdown, [0])
+                header = ["cases", "cause", "how", "such as"]
+                yield from layout.table([header, *causes[:5]], markdown, [0])
 
     def _notes(self, markdown: bool) -> Iterator[str]:
         old, new = self._old, self._new
@@ -141,6 +142,7 @@ class Diff:
                 str(len(cause.cases)),
                 layout.literal(layout.one_line(cause.title, 100), markdown),
                 layout.literal(cause.traits, markdown),
+                layout.literal(layout.one_line(cause.example["id"]), markdown),
             ]
             for cause in likely_causes([*filter(is_failure, regressed), *right])
         ]
@@ -149,7 +151,10 @@ class Diff:
 def _listing(changes: list[Change], markdown: bool, limit: int | None) -> Iterator[str]:
     rows = [["case", "old", "new", "message"]]
     for change in sorted(changes, key=lambda x: -rank(x.new) if x.new else 0)[:limit]:
-        message = (change.new or {}).get("message", "").strip().partition("\n")[0]
+        new = change.new or {}
+        message = new.get("message", "").strip().partition("\n")[0]
+        if new.get("kind") == "value" and new.get("error", 0) > new.get("bound", 0):
+            message = f"error {new['error']:.2g}, bound {new.get('bound', 0):.2g}: {message}"
         states = _state(change.old, change.new), _state(change.new, change.old)
         cells = (change.id, *states, layout.one_line(message, 100))
         rows.append([layout.literal(cell, markdown) for cell in cells])

@@ -11,7 +11,7 @@ from refcompiler.testing.results.report import Entry, totals
 
 BLIND_SPOTS = {
     "calls": "whether the backend was called",
-    "fallbacks": "whether it left ops to PyTorch",
+    "fallbacks": "which ops it means to leave to PyTorch",
     "segments": "its segments",
     "dispatch": "its acceleration",
 }

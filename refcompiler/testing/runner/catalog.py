@@ -115,8 +115,9 @@ def find(name: str) -> Entry:
     except Exception as error:
         raise OptionError(f"cannot import {file or 'the suite'}: {first_line(error)}") from error
     if case_id not in known:
-        near = difflib.get_close_matches(case_id, known, n=1)
-        raise OptionError(f"no case has the id {case_id!r}" + (f"; try {near[0]}" if near else ""))
+        near = difflib.get_close_matches(case_id, known, n=3)
+        hint = f"; try {' or '.join(near)}" * bool(near)
+        raise OptionError(f"no case has the id {case_id!r}{hint}")
     return known[case_id]
 
 
