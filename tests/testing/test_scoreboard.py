@@ -86,6 +86,15 @@ def test_scores_and_areas(page):
     assert ["which ops it means to leave" in x for x in texts(page, "dd")] == [False, True]
 
 
+def test_runs_on_different_devices_name_them(show):
+    def on(*devices):
+        runs = [run(case("a"), backend=x, environment={"device": x}) for x in devices]
+        return texts(show(*runs), ".scores .device")
+
+    assert sorted(on("cpu", "cuda")) == ["on cpu", "on cuda"]
+    assert on("cpu") == []
+
+
 def test_it_opens_on_the_faults_and_filters(page):
     listed = "#cases tbody th"
     assert texts(page, listed) == [ADD]

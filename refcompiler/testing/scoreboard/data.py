@@ -63,6 +63,7 @@ def _run(
     cause_of = {case["id"]: index for index, cause in enumerate(causes) for case in cause.cases}
     return {
         "label": label,
+        "device": report["environment"].get("device", ""),
         "rank": standing.rank,
         "unranked": standing.why_unranked,
         "scores": [_score(standing.scores[name]) for name in _COLUMNS if standing.scores],

@@ -76,9 +76,11 @@ function drawScore([text, counts, share], name) {
 
 function drawGroup({ title, note, members }) {
   const names = runs[members[0]].scores.length ? scored : [];
+  const isMixed = new Set(members.map((index) => runs[index].device)).size > 1;
   const rows = members.map((index) => runs[index]).map((run) => make("tr", { class: "run" },
     make("th", { scope: "row" }, run.rank ? make("span", { class: "rank" }, `${run.rank}`) : "",
-      make("strong", {}, run.label), run.unranked ? make("small", {}, `Not ranked: ${run.unranked}`) : ""),
+      make("strong", {}, run.label), isMixed ? make("small", { class: "device" }, `on ${run.device}`) : "",
+      run.unranked ? make("small", {}, `Not ranked: ${run.unranked}`) : ""),
     run.scores.map((score, at) => drawScore(score, names[at])),
     make("td", { class: "outcomes" }, drawBar(run))));
   return make("div", { class: "scroll" }, make("table", { class: "scores" },
