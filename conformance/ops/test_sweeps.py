@@ -138,9 +138,11 @@ STARTS = """
     scatter sin special.log sub topk unsqueeze
 """.split()  # noqa: SIM905
 INDEX = opinfo_index.read()[1]
-GROUPS = defaultdict(list)
+# A case is held only to the lowest precision in it, so these would loosen the check of other ops.
+NARROWING_CASTS = ["bfloat16", "float", "half"]
+GROUPS = defaultdict(list, {"narrowing-casts": NARROWING_CASTS})
 for op in INDEX:
-    if not re.search(f"{UNINITIALISED}|{SYNONYMS}", op):
+    if not (re.search(f"{UNINITIALISED}|{SYNONYMS}", op) or op in NARROWING_CASTS):
         start = STARTS[max(bisect.bisect(STARTS, op) - 1, 0)]
         GROUPS[f"from-{start.replace('nn.functional.', 'F.')}"].append(op)
 

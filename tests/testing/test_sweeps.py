@@ -5,9 +5,11 @@ import unittest
 import pytest
 import torch
 
-from refcompiler.testing import opinfo
+from conformance.ops import test_sweeps
+from refcompiler.testing import Adapter, opinfo
 from refcompiler.testing.gradients import WithGradients
 from refcompiler.testing.oracle import op_kinds
+from refcompiler.testing.runner.execution import oracle_for
 from refcompiler.testing.sweeps import arguments, bundles, surroundings, variations
 from refcompiler.torch_compat import TorchDispatchMode
 
@@ -62,6 +64,13 @@ def test_mixed_dtypes_reach_the_optional_operand():
     dtypes = [x.dtype for x in args if torch.is_tensor(x)]
     assert len(dtypes) > 2
     assert dtypes == [torch.float32] * (len(dtypes) - 1) + [torch.float64]
+
+
+@pytest.mark.parametrize(("axis", "floor"), [("layouts", 2.0**-20), ("float64", 2.0**-49)])
+@pytest.mark.parametrize("group", sorted(test_sweeps.GROUPS.keys() - {"narrowing-casts"}))
+def test_no_op_loosens_the_check_of_the_others_in_its_case(group, axis, floor):
+    case = test_sweeps.cases.get(f"sweeps/{group}/{axis}", CPU)
+    assert oracle_for(case, Adapter(), CPU).floor == floor
 
 
 def test_wide_integers_fit_no_other_dtype():

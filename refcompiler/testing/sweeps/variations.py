@@ -156,8 +156,15 @@ def in_dtype(dtype: torch.dtype) -> Variation:
         # A third of a float32 is no float32, so rounding to that shows.
         return x.double() * (1 - 2**-30 / 3) if source == "float32" else _as_integers(x, dtype)
 
+    def edit(sample: Sample) -> list[Sample]:
+        """One `dtype=torch.float32` would hold the whole case to that precision only."""
+        for at, leaf in enumerate(sample.leaves):
+            if leaf is torch.float32 and source == "float32":
+                sample = sample.with_leaf(at, dtype)
+        return [sample]
+
     name = str(dtype).removeprefix("torch.")
-    return Variation(name, lambda xs: [[fixed(cast(x)) for x in xs]], source)
+    return Variation(name, lambda xs: [[fixed(cast(x)) for x in xs]], source, edit=edit)
 
 
 def _as_integers(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
