@@ -191,6 +191,16 @@ class NewValues(Calls):
             self.x[place] += 1
             self.assert_agrees(compiled, self.model, self.x.clone())
 
+    def test_default_dtype_changes(self):
+        """It is no argument, so a cache of compiled graphs can forget it."""
+        model, counts = MakesFloats(), torch.arange(8, device=self.device)
+        self.require(torch.float16 in (self.adapter.dtypes or [torch.float16]), "float16")
+        self.addCleanup(torch.set_default_dtype, torch.get_default_dtype())
+        compiled = self.compile(model, counts)
+        for dtype in (torch.float32, torch.float16, torch.float32):
+            torch.set_default_dtype(dtype)
+            self.assert_agrees(compiled, model, counts)
+
     def test_many_calls(self):
         compiled = self.compile(self.model, self.x)
         for _ in range(130):
@@ -232,6 +242,11 @@ class SharedMemory(Calls):
     def test_arguments_share_memory(self, _, views):
         model, args = WritesThenReads(), views(self.x)
         self.assert_agrees(self.compile(model, *args), model, *args)
+
+
+class MakesFloats(nn.Module):
+    def forward(self, counts):
+        return counts / 4, torch.ones(8, device=counts.device) + counts
 
 
 class WritesThenReads(nn.Module):

@@ -45,12 +45,21 @@ def keeps_a_copy(x, y):
     return copy, x + 1
 
 
+def accumulates_into_constants(x, y):
+    """A backend that folds constants must see that these no longer are."""
+    totals = torch.zeros_like(x), x.new_full(x.shape, 2), torch.eye(4, device=x.device)
+    for total in totals:
+        accumulate(total, y)
+    return [total * x for total in totals]
+
+
 custom_ops = Cases("custom-ops")
 for name, function in {
     "writes-an-input": lambda x, y: (accumulate(x, y), x * 2),
     "result-unused": lambda x, y: (accumulate(x, y, 3.0), y * 2)[1],
     "writes-views": accumulates_into_a_view,
     "writes-a-copy-twice": keeps_a_copy,
+    "writes-constants": accumulates_into_constants,
     "reads-strides": lambda x, y: (memory_order(x.T + 1), memory_order(x + y.T)),
 }.items():
     custom_ops.add(name, function, X, X, may_fall_back=True)

@@ -100,10 +100,23 @@ def run_contract(contract: Contract, adapter: Adapter, device: torch.device) -> 
         contract.reference_device = devices.of_references(adapter, device)
         torch.manual_seed(0)
         with progress.stage("first call"):
-            contract.debug()
+            _run_and_clean_up(contract)
 
     result = attempt(run)
     return dataclasses.replace(result, requirements=cited, violates=_violated([result], *cited))
+
+
+def _run_and_clean_up(test: unittest.TestCase) -> None:
+    """`debug` raises a test's failure, but then cleans nothing up for the next case."""
+    test.tearDown = tear_down = mock.Mock(wraps=test.tearDown)  # type: ignore[method-assign]
+    try:
+        test.debug()
+    except Exception:
+        with contextlib.suppress(Exception):
+            if not tear_down.called:
+                tear_down()
+        test.doCleanups()
+        raise
 
 
 def _badness(result: Result) -> tuple[int, ...]:
