@@ -55,7 +55,7 @@ class OpRecorder(TorchDispatchMode):
 
 def case_of(entry):
     """None for a contract, and for a case that cannot be made here."""
-    holder = getattr(importlib.import_module(entry.job["module"]), entry.job["holder"])
+    holder = catalog.holder_of(entry.job)
     with contextlib.suppress(unittest.SkipTest):
         case = holder.get(entry.id, CPU) if isinstance(holder, Cases) else None
         if case and all(map(importlib.util.find_spec, case.needs)):

@@ -2,7 +2,6 @@
 
 import contextlib
 import difflib
-import hashlib
 import itertools
 import random
 import unittest
@@ -16,6 +15,7 @@ import torch
 from filelock import FileLock
 
 from refcompiler.files import PACKAGE
+from refcompiler.storage.container import digest
 from refcompiler.testing.cases import Cases
 from refcompiler.testing.gradients import WithGradients
 from refcompiler.testing.oracle import dispatch
@@ -23,7 +23,7 @@ from refcompiler.testing.oracle.references import DtypeRecorder
 from refcompiler.testing.runner import catalog
 from refcompiler.testing.runner.target import target_of
 
-_BATCH = 200  # cases to a cache entry. xdist's workers fill different entries at the same time.
+_BATCH = 200  # cases under one lock, so that xdist's workers learn different ones at once
 
 
 def wanted_ops(config: pytest.Config) -> set[str]:
@@ -74,8 +74,9 @@ def _ops_by_item(config: pytest.Config, items: Sequence[Any]) -> dict[Any, list[
             with FileLock(lock / "file"):
                 known = cache.get(key, {})
             new = {x.name: _ops_of(x.job, device) for x in batch if not known.get(x.name)}
-            with FileLock(lock / "file"):
-                cache.set(key, known := {**cache.get(key, {}), **new})
+            if not new.items() <= known.items():
+                with FileLock(lock / "file"):
+                    cache.set(key, known := {**cache.get(key, {}), **new})
         found.update((item, known[item.name]) for item in batch)
     return found
 
@@ -83,9 +84,7 @@ def _ops_by_item(config: pytest.Config, items: Sequence[Any]) -> dict[Any, list[
 def _digest(folders: Sequence[Path], text: str) -> str:
     files = [x for folder in folders for x in sorted(folder.rglob("*.*"))]
     sources = (x for x in files if x.suffix in (".py", ".txt") and x.parent.name != "expectations")
-    return hashlib.sha256(b"".join([text.encode(), *map(Path.read_bytes, sources)])).hexdigest()[
-        :16
-    ]
+    return digest(b"".join([text.encode(), *map(Path.read_bytes, sources)]))[:16]
 
 
 def _ops_of(job: dict[str, str], device: torch.device) -> list[str]:

@@ -153,10 +153,8 @@ class Recorder:
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         report, target = self._report, self._target
         if not report.cases:
-            tier, selection = (
-                self._config.getoption("tier"),
-                self._config.stash.get(SELECTION, None),
-            )
+            tier = self._config.getoption("tier")
+            selection = self._config.stash.get(SELECTION, None)
             if self._config.getoption("op") and selection and not selection["ids"]:
                 terminalreporter.write_line(f"No selected case of the {tier} tier runs that op.")
             return

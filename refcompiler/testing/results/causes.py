@@ -18,7 +18,7 @@ from refcompiler.testing.results.report import Entry, badness, is_failure, is_ri
 _Key = TypeVar("_Key", bound=Hashable)
 
 # These kinds come from how a backend returns or partitions, whatever the ops.
-_STRUCTURAL = ("alias", "segment")
+STRUCTURAL = ("alias", "segment")
 # A fault is put down to a whole dtype or requirement only if this many ops show it by themselves.
 _MANY_OPS = 6
 # What varies between the messages of one cause, and what stands in for it.
@@ -132,7 +132,7 @@ def _grouped(cases: Iterable[Entry], key: Callable[[Entry], _Key]) -> dict[_Key,
 
 def _of_wrong_results(failed: Sequence[Entry], evidence: Evidence) -> Iterator[Cause]:
     left = {case["id"]: case for case in failed}
-    searched = [case for case in failed if case.get("kind") not in _STRUCTURAL]
+    searched = [case for case in failed if case.get("kind") not in STRUCTURAL]
     blamed: dict[_Suspect, list[Entry]] = defaultdict(list)
     dtypes = defaultdict(set)
     for suspect, cases in _cover(searched, evidence):
@@ -154,7 +154,7 @@ def _of_wrong_results(failed: Sequence[Entry], evidence: Evidence) -> Iterator[C
     for kind, cases in _grouped(left.values(), lambda case: case.get("kind", "")).items():
         op = _shared_op(cases, Counter(x for case in cases for x in case.get("ops", ())), evidence)
         title = op or f"{kind} faults that no one op explains".lstrip()
-        yield Cause(title, cases, op, is_remainder=not op and kind not in _STRUCTURAL)
+        yield Cause(title, cases, op, is_remainder=not op and kind not in STRUCTURAL)
 
 
 def _cover(failed: Sequence[Entry], evidence: Evidence) -> Iterator[tuple[_Suspect, list[Entry]]]:

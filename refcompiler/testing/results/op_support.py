@@ -5,10 +5,11 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from refcompiler.testing.outcomes import Outcome
-from refcompiler.testing.results.causes import Cause, Evidence, names
+from refcompiler.testing.results.causes import STRUCTURAL, Cause, Evidence, names
 from refcompiler.testing.results.report import Entry, is_right
 
 OK, PARTLY, UNKNOWN, UNCLAIMED = "ok", "partly", "?", "unclaimed"
+_BLAMELESS = {OK, UNKNOWN, UNCLAIMED}  # these do not show that an op is missing
 _MODEL_AREAS = ("models", "architectures", "model")
 _USUAL_DTYPES = ("float32", "float16", "bfloat16", "float64", "int64", "int32", "bool")
 # What a case can show of an op, from the least telling to the most.
@@ -24,7 +25,7 @@ class Row(NamedTuple):
     @property
     def is_missing(self) -> bool:
         """Whether the run shows that the backend lacks it, at least in part."""
-        return not set(self.states.values()) <= {OK, UNKNOWN, UNCLAIMED}
+        return not set(self.states.values()) <= _BLAMELESS
 
 
 def table(cases: Collection[Entry], causes: Sequence[Cause]) -> list[Row]:
@@ -38,7 +39,7 @@ def table(cases: Collection[Entry], causes: Sequence[Cause]) -> list[Row]:
         for op, sign in _signs(case, culprit):
             for dtype in case["ops"][op] or ["none"]:
                 signs[op][dtype].add(sign)
-            if sign not in (OK, UNKNOWN, UNCLAIMED):
+            if sign not in _BLAMELESS:
                 against[op].add(case["id"])
     models = [
         case
@@ -76,7 +77,7 @@ def _signs(case: Entry, culprit: str) -> Iterator[tuple[str, str]]:
             is_left = op in left or (is_unclear and op == culprit)
             yield op, Outcome.FALLBACK.value if is_left else UNKNOWN if is_unclear else OK
     else:
-        is_about_ops = case.get("kind") not in ("alias", "segment")
+        is_about_ops = case.get("kind") not in STRUCTURAL
         yield from ((op, outcome if op == culprit and is_about_ops else UNKNOWN) for op in ops)
 
 
@@ -90,6 +91,6 @@ def _state(signs: set[str]) -> str:
 def dtypes_of(rows: Sequence[Row], everything: bool = False) -> list[str]:
     """The table's columns: the usual dtypes, and any other in which some op is missing."""
     cells = [cell for row in rows for cell in row.states.items()]
-    rare = {dtype for dtype, state in cells if everything or state not in (OK, UNKNOWN, UNCLAIMED)}
+    rare = {dtype for dtype, state in cells if everything or state not in _BLAMELESS}
     usual = [dtype for dtype in _USUAL_DTYPES if any(dtype in row.states for row in rows)]
     return [*usual, *sorted(rare.difference(usual))]
