@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import hashlib
 import itertools
 import random
 import unittest
@@ -15,7 +16,6 @@ import torch
 from filelock import FileLock
 
 from refcompiler.files import PACKAGE
-from refcompiler.storage.container import digest
 from refcompiler.testing.cases import Cases
 from refcompiler.testing.gradients import WithGradients
 from refcompiler.testing.oracle import dispatch
@@ -84,7 +84,8 @@ def _ops_by_item(config: pytest.Config, items: Sequence[Any]) -> dict[Any, list[
 def _digest(folders: Sequence[Path], text: str) -> str:
     files = [x for folder in folders for x in sorted(folder.rglob("*.*"))]
     sources = (x for x in files if x.suffix in (".py", ".txt") and x.parent.name != "expectations")
-    return digest(b"".join([text.encode(), *map(Path.read_bytes, sources)]))[:16]
+    content = b"".join([text.encode(), *map(Path.read_bytes, sources)])
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
 def _ops_of(job: dict[str, str], device: torch.device) -> list[str]:
