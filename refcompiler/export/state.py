@@ -26,7 +26,7 @@ _DATA: Any = torch.Tensor.data
 @contextlib.contextmanager
 def recorded(model: nn.Module, most_nodes: int) -> Iterator[None]:
     """Within this block, a call of the model keeps its state by in-place ops."""
-    recorder = _Recorder(most_nodes)
+    recorder, untouched = _Recorder(most_nodes), Snapshot(self=model)
     try:
         with (
             model.register_forward_pre_hook(recorder.begin, prepend=True, with_kwargs=True),
@@ -36,7 +36,8 @@ def recorded(model: nn.Module, most_nodes: int) -> Iterator[None]:
         ):
             yield
     finally:
-        recorder.undo()
+        untouched.restore()  # the recorder's own snapshot holds export's fake weights
+        recorder.undo_writes()
     if recorder.lost:
         warn(
             f"forward changes {', '.join([*dict.fromkeys(recorder.lost)][:3])}, but a compiled "
@@ -145,10 +146,8 @@ class _Recorder(TorchFunctionMode):
     def _values(self, /, **roots: Any) -> dict[str, Any]:
         return self._current(Snapshot(**roots).values)
 
-    def undo(self) -> None:
-        """Leave the model as it was, even if tracing failed."""
-        if self._before is not None:
-            self._before.restore()
+    def undo_writes(self) -> None:
+        """Put back the values of the real tensors that tracing wrote to."""
         for tensor, version, content in reversed(self._real.values()):
             if torch_compat.version_of(tensor) != version and tensor.shape == content.shape:
                 tensor.detach().copy_(content)

@@ -246,3 +246,25 @@ def test_two_states_that_start_as_one_tensor_are_refused():
     model.hidden = model.cell = torch.zeros(3, 4)
     with pytest.raises(RefCompilerError, match="starts as the same tensor"):
         build(model, X)
+
+
+@pytest.mark.parametrize("failure", [ValueError, KeyboardInterrupt])
+def test_a_trace_that_fails_leaves_the_model_as_it_was(failure):
+    class Failing(nn.BatchNorm1d):
+        def forward(self, x):
+            self.seen.append(x)
+            self.running_mean = self.running_mean + x.sum(0)
+            raise failure
+
+    model = Failing(2).eval()
+    model.seen, before = [], model.state_dict(keep_vars=True)
+    with pytest.raises((RefCompilerError, KeyboardInterrupt)):
+        refcompiler.trace(model, [torch.ones(3, 2)])
+    assert all(x is before[name] for name, x in model.state_dict(keep_vars=True).items())
+    assert model.seen == []
+
+
+def test_a_long_graph_is_traced_again_with_the_real_weights(monkeypatch):
+    monkeypatch.setattr("refcompiler.options.limits.MAX_NODES", 200)
+    model, x = nn.Sequential(nn.Linear(2, 2), *[nn.Tanh()] * 30), torch.ones(1, 2)
+    assert torch.equal(refcompiler.trace(model, [x]).module()(x), model(x))
