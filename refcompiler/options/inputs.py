@@ -11,12 +11,17 @@ from refcompiler.errors import OptionError
 
 Shape = tuple[int, ...]
 
+# The memory formats, with the rank that each needs.
+_RANKS = {torch.contiguous_format: None, torch.channels_last: 4, torch.channels_last_3d: 5}
+
 
 class Input:
     """Describes one tensor argument, in place of an example tensor.
 
     Give `shape` for a fixed shape, or all of `min_shape`, `opt_shape` and `max_shape` for a range.
-    Example values are drawn from the half-open interval `tensor_domain`.
+    Example values are drawn from the half-open interval `tensor_domain`, unless `torch_tensor`
+    gives them, and are laid out in the memory format `format`. `shared_dims` names dynamic
+    dimensions, as in `{0: "batch"}`: those with the same name have the same size in every call.
     """
 
     def __init__(
@@ -26,11 +31,16 @@ class Input:
         min_shape: Sequence[int] | None = None,
         opt_shape: Sequence[int] | None = None,
         max_shape: Sequence[int] | None = None,
-        dtype: torch.dtype = torch.float32,
+        dtype: torch.dtype | None = None,
         name: str = "",
         tensor_domain: tuple[float, float] | None = None,
+        format: torch.memory_format = torch.contiguous_format,
+        torch_tensor: torch.Tensor | None = None,
+        shared_dims: Mapping[int, str] | None = None,
     ) -> None:
         self.name = name
+        if dtype is None:
+            dtype = torch_tensor.dtype if torch.is_tensor(torch_tensor) else torch.float32
         self.dtype = dtype
         if not isinstance(dtype, torch.dtype):
             raise self._error(f"dtype must be a torch.dtype, not {dtype!r}")
@@ -45,6 +55,43 @@ class Input:
         self.min_shape, self.opt_shape, self.max_shape = map(self._shape, bounds)
         self._check_order()
         self.tensor_domain = self._domain((0, 2) if tensor_domain is None else tensor_domain)
+        self.format = self._format(format)
+        self.shared_dims = self._shared_dims({} if shared_dims is None else shared_dims)
+        self.torch_tensor = torch_tensor
+
+    @classmethod
+    def from_tensor(cls, t: torch.Tensor, disable_memory_format_check: bool = False) -> "Input":
+        """An `Input` with a tensor's shape, dtype, memory format and values."""
+        if not isinstance(t, torch.Tensor):
+            raise OptionError(f"Input.from_tensor takes a tensor, not {type(t).__name__}")
+        formats = [] if disable_memory_format_check else _RANKS
+        found = (format for format in formats if t.is_contiguous(memory_format=format))
+        return cls(t.shape, format=next(found, torch.contiguous_format), torch_tensor=t)
+
+    @classmethod
+    def from_tensors(
+        cls, ts: Sequence[torch.Tensor], disable_memory_format_check: bool = False
+    ) -> list["Input"]:
+        return [cls.from_tensor(t, disable_memory_format_check) for t in ts]
+
+    @property
+    def torch_tensor(self) -> Any:
+        """The tensor that was given, or else an example."""
+        return self.example_tensor() if self.given_tensor is None else self.given_tensor
+
+    @torch_tensor.setter
+    def torch_tensor(self, tensor: Any) -> None:
+        if tensor is not None and not isinstance(tensor, torch.Tensor):
+            raise self._error(f"torch_tensor must be a tensor, not {type(tensor).__name__}")
+        if tensor is not None:
+            bounds = zip(self.min_shape, tensor.shape, self.max_shape, strict=False)
+            fits = tensor.dim() == len(self.min_shape) and all(a <= b <= c for a, b, c in bounds)
+            if not fits or tensor.dtype != self.dtype:
+                raise self._error(
+                    f"torch_tensor is {tensor.dtype} of shape {tuple(tensor.shape)}, "
+                    f"which does not fit {self.dtype} of shape {self.shape}"
+                )
+        self.given_tensor: torch.Tensor | None = tensor
 
     @property
     def shape(self) -> Shape | dict[str, Shape]:
@@ -54,10 +101,23 @@ class Input:
         return {key: getattr(self, key) for key in ("min_shape", "opt_shape", "max_shape")}
 
     def example_tensor(self, optimization_profile_field: str = "opt_shape") -> torch.Tensor:
-        """A CPU tensor of `min_shape`, `opt_shape` or `max_shape`, with values in the domain."""
+        """A CPU tensor of `min_shape`, `opt_shape` or `max_shape`, in the memory format."""
         if optimization_profile_field not in ("min_shape", "opt_shape", "max_shape"):
             raise self._error(f"{optimization_profile_field!r} is not one of its three shapes")
-        shape = getattr(self, optimization_profile_field)
+        return self.example_of(getattr(self, optimization_profile_field))
+
+    def example_of(self, shape: Shape) -> torch.Tensor:
+        """A new CPU tensor of any shape. `torch_tensor` is cut or repeated to fit."""
+        given = self.given_tensor
+        if given is None or given.is_meta or not given.numel():
+            values = self._draw(shape)
+        else:
+            values = given.detach().cpu()
+            for dim, size in enumerate(shape):
+                values = values.index_select(dim, torch.arange(size) % given.shape[dim])
+        return values.clone(memory_format=self.format)
+
+    def _draw(self, shape: Shape) -> torch.Tensor:
         low, high = self.tensor_domain
         generator = torch.Generator().manual_seed(0)  # leaves the caller's random stream alone
         if not (self.dtype.is_floating_point or self.dtype.is_complex):
@@ -75,7 +135,9 @@ class Input:
     def __repr__(self) -> str:
         shape = self.shape
         shapes = shape if isinstance(shape, dict) else {"shape": shape}
-        fields = {**shapes, "dtype": self.dtype, **({"name": self.name} if self.name else {})}
+        format = self.format if _RANKS[self.format] else None
+        optional = {"name": self.name, "format": format, "shared_dims": self.shared_dims}
+        fields = {**shapes, "dtype": self.dtype, **{key: x for key, x in optional.items() if x}}
         return f"Input({', '.join(f'{key}={value!r}' for key, value in fields.items())})"
 
     def _error(self, problem: str) -> OptionError:
@@ -99,6 +161,28 @@ class Input:
                 raise self._error(
                     f"dimension {dim} needs min <= opt <= max, but has {low}, {opt} and {high}"
                 )
+
+    def _format(self, format: Any) -> torch.memory_format:
+        if not isinstance(format, torch.memory_format) or format not in _RANKS:
+            raise self._error(f"format must be one of {list(_RANKS)}, not {format!r}")
+        if _RANKS[format] not in (None, len(self.opt_shape)):
+            raise self._error(f"{format} needs {_RANKS[format]} dimensions, not {self.opt_shape}")
+        return format
+
+    def _shared_dims(self, given: Any) -> dict[int, str]:
+        rank, names = len(self.opt_shape), dict[int, str]()
+        if not isinstance(given, Mapping):
+            raise self._error(f"shared_dims must be a dict such as {{0: 'batch'}}, not {given!r}")
+        for dim, name in given.items():
+            if type(dim) is not int or not -rank <= dim < rank:
+                raise self._error(f"shared_dims names dimension {dim!r}, but the rank is {rank}")
+            if not isinstance(name, str) or not name:
+                raise self._error(f"shared_dims must give dimension {dim} a name, not {name!r}")
+            if self.min_shape[dim] == self.max_shape[dim]:
+                raise self._error(f"shared_dims names dimension {dim}, whose size is fixed")
+            if names.setdefault(dim % rank, name) != name:
+                raise self._error(f"shared_dims gives dimension {dim % rank} two names")
+        return names
 
     def _domain(self, domain: Any) -> tuple[float, float]:
         try:
