@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 
 import torch
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Node
 
 from refcompiler import support
 from refcompiler.autocast import casting, planning
@@ -33,9 +33,10 @@ from refcompiler.partitioning import SupportSummary, partitioner
 from refcompiler.runtime import assembly
 from refcompiler.runtime.capturability import is_capturable
 from refcompiler.runtime.convention import CallingConvention
+from refcompiler.runtime.isolation import FaultFinder
 from refcompiler.runtime.module import CompiledModule
 from refcompiler.runtime.runtime_cache import RuntimeCache, runtime_cache_for
-from refcompiler.runtime.segment import Segment
+from refcompiler.runtime.segment import Built, Segment
 from refcompiler.storage import cache
 
 logger = logging.getLogger(__name__)
@@ -171,16 +172,36 @@ def build_engines(c: Compilation) -> None:
     if c.settings.dryrun:
         print(f"Dry run: nothing was built, and the module runs in PyTorch.\n{c.summary}")
         return
-    body, planned, ranges = c.partitioned, c.summary, c.program.signature.ranges
-    entry = cache.Entry(body, planned, ranges, c.settings)
-    found = entry.read()
-    runtime_cache, stored = found or (c.runtime_cache, {})
-    c.summary = assembly.build_segments(body, planned, ranges, c.settings, runtime_cache, stored)
-    if found is None and c.summary.segments == planned.segments:
+    ranges = c.program.signature.ranges
+    finder = FaultFinder(ranges, c.settings)
+    kept: dict[tuple[Node, ...], Built] = {}  # engines from before the graph was partitioned again
+    while True:
+        body = c.partitioned
+        calls = assembly.segment_calls(body, c.summary)
+        groups = {str(call.target): call.meta[graphs.GROUP] for call in calls}
+        entry = cache.Entry(body, c.summary, ranges, c.settings)
+        found = entry.read()
+        reused = {name: kept[group] for name, group in groups.items() if group in kept}
+        runtime_cache, stored = found or (c.runtime_cache, reused)
+        failures = assembly.try_segments(body, c.summary, ranges, c.settings, runtime_cache, stored)
+        segments = {name: x for name, x in body.named_children() if isinstance(x, Segment)}
+        if not finder.pin_causes(failures):
+            break
+        kept.update({groups[name]: segment.built() for name, segment in segments.items()})
+        partition(c)
+    finder.report()
+    c.summary = assembly.leave_to_pytorch(body, c.summary, failures)
+    if found is None and not failures:
         entry.write(body)
-    for child in body.children():
-        if isinstance(child, Segment) and c.program.call is None:
-            child.source = None  # only `save` reads it, and a `torch.compile` graph is never saved
+    if c.program.call is None:
+        for segment in segments.values():
+            segment.source = None  # only `save` reads it, and it takes no `torch.compile` graph
+
+
+def warn_of_no_engine(c: Compilation) -> None:
+    """Between graph breaks, a graph with no engine is usual, and says little about the model."""
+    if c.program.is_whole_model and not c.settings.dryrun:
+        partitioner.warn_of_no_engine(c.summary)
 
 
 def make_module(c: Compilation) -> None:
@@ -217,6 +238,7 @@ PASSES: tuple[Pass, ...] = (
     hoist_sizes,  # measured placement forks after this, to try other partitions
     partition,
     build_engines,
+    warn_of_no_engine,
     make_module,
 )
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import refcompiler
+from refcompiler.partitioning.partitioner import NO_ENGINE
 from refcompiler.runtime.build_pool import SIMULATOR_WARNING
 
 
@@ -15,6 +16,7 @@ def fresh_state():
         # A warning of ours that a test does not expect is a failure.
         warnings.filterwarnings("error", category=refcompiler.RefCompilerWarning)
         warnings.filterwarnings("ignore", SIMULATOR_WARNING)
+        warnings.filterwarnings("ignore", NO_ENGINE)  # many tests compile one unsupported op
         yield
 
 

@@ -26,6 +26,7 @@ PINNED = "pinned"  # why the node must run in PyTorch as it stands
 PLACED = "placed"  # set on a supported node that measured placement moves to PyTorch
 OBSTACLE = "obstacle"  # why the node was not decomposed
 SYMBOL = "symbol"  # the symbolic size that the node reads from the inputs
+GROUP = "group"  # the nodes of the lowered graph that a call to a segment stands for
 ORIGIN = "origin"  # the name and op of the exported node that this one came from
 WRITES_INPUT = "writes_input"  # set on nodes that come from a write to an input or a buffer
 AUTOCAST = "autocast"  # the dtype of the torch.autocast region around the node; None if disabled
@@ -58,6 +59,10 @@ def placeholders(graph: Graph) -> list[Node]:
 
 def outputs(graph: Graph) -> Any:
     return graph.output_node().args[0]
+
+
+def symbol_nodes(graph: Graph) -> dict[Any, Node]:
+    return {node.meta[SYMBOL]: node for node in graph.nodes if SYMBOL in node.meta}
 
 
 def is_getitem(node: Node) -> bool:

@@ -25,7 +25,7 @@ def outline(
     name: Callable[[int, Sequence[Node]], str],
 ) -> GraphModule:
     """A module that calls one child per group, named by its place in the order of execution."""
-    symbol_nodes = {n.meta[graphs.SYMBOL]: n for n in source.nodes if graphs.SYMBOL in n.meta}
+    symbol_nodes = graphs.symbol_nodes(source)
     group_of = {node: group for group in groups for node in group}
     parent = Graph()
     copies: dict[Node, Any] = {}
@@ -38,7 +38,7 @@ def outline(
         call = parent.create_node(
             "call_module", name(count, group_of[node]), tuple(copies[n] for n in inputs)
         )
-        call.meta[graphs.ATTRIBUTE] = child
+        call.meta.update({graphs.ATTRIBUTE: child, graphs.GROUP: tuple(group_of[node])})
         count += 1
         for index, result in enumerate(results):
             copies[result] = parent.call_function(operator.getitem, (call, index))
@@ -49,6 +49,11 @@ def outline(
             node.meta.clear()  # a graph remembers its erased nodes, and would keep their weights
             parent.erase_node(node)
     return graphs.to_module(parent)
+
+
+def alone(group: Sequence[Node]) -> Graph:
+    """The graph that a group would have as a child."""
+    return _extract(group, graphs.symbol_nodes(group[0].graph))[0].graph
 
 
 def _schedule(

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from torch.fx import Graph, GraphModule, Node
 
 from refcompiler import support
-from refcompiler.errors import UnsupportedError
+from refcompiler.errors import UnsupportedError, warn
 from refcompiler.ir import graphs
 from refcompiler.options.settings import Settings
 from refcompiler.partitioning import grouping
@@ -16,6 +16,7 @@ from refcompiler.partitioning.outline import outline
 ACCELERATED = "_run_on_acc_"
 IN_PYTORCH = "_run_on_gpu_"
 MEASURED = "measured faster there"  # `refit` looks for this reason, in saved files too
+NO_ENGINE = "no TensorRT engine was built, so the whole model runs in PyTorch"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,6 +100,14 @@ def partition(graph: Graph, settings: Settings) -> tuple[GraphModule, SupportSum
     module = outline(graph, groups, waits, name)
     left = [fallback(node, reasons[node]) for node in operations(nodes) if node in reasons]
     return module, SupportSummary(segments, left)
+
+
+def warn_of_no_engine(summary: SupportSummary) -> None:
+    """Warn unless the user asked for it, or there is nothing to compute."""
+    lines = _listing(x for x in summary.fallbacks if x[2] not in support.UNSURPRISING)
+    if lines and not summary.segments:
+        more = f"; and {len(lines) - 3} more, which `explain` lists" if lines[3:] else ""
+        warn(f"{NO_ENGINE}: {'; '.join(lines[:3])}{more}")
 
 
 def _is_call(node: Node) -> bool:

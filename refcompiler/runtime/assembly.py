@@ -28,38 +28,58 @@ def build_segments(
     stored: Mapping[str, Built],
 ) -> SupportSummary:
     """Build the segments in place. The returned summary lists any that failed as fallbacks."""
+    failures = try_segments(body, summary, ranges, settings, runtime_cache, stored)
+    return leave_to_pytorch(body, summary, failures)
+
+
+def segment_calls(body: GraphModule, summary: SupportSummary) -> list[Node]:
     calls = body.graph.find_nodes(op="call_module", sort=True)
-    calls = [call for call in calls if call.target in summary.segments]
-    if not calls:
-        return summary
+    return [call for call in calls if call.target in summary.segments]
+
+
+def try_segments(
+    body: GraphModule,
+    summary: SupportSummary,
+    ranges: symbols.Ranges,
+    settings: Settings,
+    runtime_cache: RuntimeCache,
+    stored: Mapping[str, Built],
+) -> dict[Node, str]:
+    """Build the segments in place, and return the error of each call to one that failed."""
+    failures: dict[Node, str] = {}
+    if not (calls := segment_calls(body, summary)):
+        return failures
     with BuildPool(ranges, settings, runtime_cache) as pool:
         pending = {
-            call: pool.submit(call.meta[graphs.ATTRIBUTE].graph, stored.get(call.target))
+            call: pool.submit(call.meta[graphs.ATTRIBUTE].graph, stored.get(str(call.target)))
             for call in calls
         }
         for number, call in enumerate(calls, start=1):
             verb = "loading" if call.target in stored else "building"
             logger.info("%s engine %d of %d", verb, number, len(calls))
             try:
-                setattr(body, call.target, pending.pop(call)())
+                setattr(body, str(call.target), pending.pop(call)())
                 del call.meta[graphs.ATTRIBUTE]
             except TensorRTError as error:
                 if settings.pass_through_build_failures or settings.require_full_compilation:
                     raise
-                warn(f"segment {call.target} runs in PyTorch instead: {error}")
-                summary = _leave_to_pytorch(body, call, summary)
-    body.recompile()
-    return summary
+                failures[call] = str(error)
+    return failures
 
 
-def _leave_to_pytorch(body: GraphModule, call: Node, summary: SupportSummary) -> SupportSummary:
-    name = str(call.target)
-    nodes = partitioner.operations(call.meta[graphs.ATTRIBUTE].graph.nodes)
-    call.target = renamed = name.replace(partitioner.ACCELERATED, partitioner.IN_PYTORCH)
-    torch_compat.rename_child(body, name, renamed)
-    fallbacks = [partitioner.fallback(node, "its segment failed to build") for node in nodes]
-    segments = {key: ops for key, ops in summary.segments.items() if key != name}
-    return dataclasses.replace(summary, segments=segments, fallbacks=summary.fallbacks + fallbacks)
+def leave_to_pytorch(
+    body: GraphModule, summary: SupportSummary, failures: Mapping[Node, str]
+) -> SupportSummary:
+    segments, fallbacks = dict(summary.segments), list(summary.fallbacks)
+    for call, error in failures.items():
+        name = str(call.target)
+        warn(f"segment {name} runs in PyTorch instead: {error}")
+        nodes = partitioner.operations(call.meta[graphs.ATTRIBUTE].graph.nodes)
+        call.target = renamed = name.replace(partitioner.ACCELERATED, partitioner.IN_PYTORCH)
+        torch_compat.rename_child(body, name, renamed)
+        fallbacks += [partitioner.fallback(node, "its segment failed to build") for node in nodes]
+        del segments[name]
+    return dataclasses.replace(summary, segments=segments, fallbacks=fallbacks)
 
 
 def prepare_for_pytorch(module: GraphModule) -> None:
@@ -68,6 +88,7 @@ def prepare_for_pytorch(module: GraphModule) -> None:
         if not isinstance(part, GraphModule):
             continue
         for node in part.graph.nodes:
+            node.meta.pop(graphs.GROUP, None)  # it would keep the lowered graph's weights alive
             # A caller's strides, or an engine's, need not be those that were traced.
             if node.target in ops.NEEDS_TRACED_STRIDES:
                 node.target = aten.reshape.default

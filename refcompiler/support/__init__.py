@@ -2,10 +2,18 @@
 
 from refcompiler.support.checks import (
     DATA_DEPENDENT,
+    UNSURPRISING,
     exclusion,
     overloads,
     refusal,
     warn_of_absent_modules,
 )
 
-__all__ = ["DATA_DEPENDENT", "exclusion", "overloads", "refusal", "warn_of_absent_modules"]
+__all__ = [
+    "DATA_DEPENDENT",
+    "UNSURPRISING",
+    "exclusion",
+    "overloads",
+    "refusal",
+    "warn_of_absent_modules",
+]

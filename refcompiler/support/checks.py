@@ -15,6 +15,10 @@ from refcompiler.support.registry import MAX_RANK, network_dtype
 from refcompiler.torch_compat import OpOverload, OpOverloadPacket, pytree
 
 DATA_DEPENDENT = "a size or scalar depends on tensor data"
+_LISTED_OP = "listed in torch_executed_ops"
+_LISTED_MODULE = "inside a module listed in torch_executed_modules"
+_EMPTY = "has an empty tensor"
+UNSURPRISING = (_LISTED_OP, _LISTED_MODULE, _EMPTY)
 
 # The operations on sizes that conversion can express, by SymPy class name.
 EXACT_SIZE_OPS = frozenset(
@@ -50,11 +54,11 @@ def exclusion(node: Node, settings: Settings) -> str | None:
     if graphs.PINNED in node.meta:
         return str(node.meta[graphs.PINNED])
     if settings.torch_executed_ops.intersection(overloads(node)):
-        return "listed in torch_executed_ops"
+        return _LISTED_OP
     if settings.torch_executed_modules:
         for names in graphs.modules_around(node):
             if settings.torch_executed_modules.intersection(names):
-                return "inside a module listed in torch_executed_modules"
+                return _LISTED_MODULE
     return None
 
 
@@ -127,7 +131,7 @@ def _check_tensor(tensor: torch.Tensor, may_narrow: bool) -> str | None:
     if tensor.dim() > MAX_RANK:
         return f"TensorRT allows at most {MAX_RANK} dimensions"
     if symbols.is_empty(tensor):
-        return "has an empty tensor"
+        return _EMPTY
     return None
 
 

@@ -225,16 +225,21 @@ def around_tanh(x):
     return (x.sin() * 2).tanh() + 1
 
 
-def test_a_segment_that_fails_to_build_runs_in_pytorch(broken_sin):
+def test_an_op_that_fails_to_build_runs_in_pytorch(broken_sin):
     with pytest.warns(
-        RefCompilerWarning, match=r"(?i)_run_on_acc_0 runs in PyTorch.*TensorRT-RTX.*bool"
+        RefCompilerWarning, match=r"(?i)aten.sin.default .*runs in PyTorch.*TensorRT-RTX.*bool"
     ):
         compiled = build(
             around_tanh, X, torch_executed_ops=[aten.tanh], pass_through_build_failures=False
         )
-    assert children(compiled) == ["_run_on_gpu_0", "_run_on_gpu_1", "_run_on_acc_2"]
+    assert children(compiled) == [
+        "_run_on_gpu_0",
+        "_run_on_acc_1",
+        "_run_on_gpu_2",
+        "_run_on_acc_3",
+    ]
     assert torch.equal(compiled(X), around_tanh(X))
-    assert "its segment failed to build" in refcompiler.explain(compiled)
+    assert "it failed to build" in refcompiler.explain(compiled)
 
 
 @pytest.mark.parametrize("option", ["pass_through_build_failures", "require_full_compilation"])
