@@ -82,6 +82,8 @@ class Decomposer:
                 result = op(*args, **kwargs)  # tracing takes a composite op apart
             if used is None:
                 return result
+            if any(result[index] is None for index in used):
+                raise NotImplementedError("its auxiliary results are used")
             return [part if index in used else None for index, part in enumerate(result)]
 
         try:

@@ -16,7 +16,12 @@ from tools import operator_table
 
 from ..models import accelerated_ops, build, ranged
 
-OURS = {op.__name__: op for op in registry.CONVERTERS if op.namespace == "aten"}
+# The attention kernels have tests of their own, since most do not run on a CPU.
+OURS = {
+    op.__name__: op
+    for op in registry.CONVERTERS
+    if op.namespace == "aten" and not op.__name__.startswith("_scaled_dot_product")
+}
 
 
 def runs_in_eager(call, x):

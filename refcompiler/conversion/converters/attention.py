@@ -1,5 +1,6 @@
 """Scaled dot-product attention, in the form that TensorRT fuses into one kernel."""
 
+import functools
 import math
 from typing import Any
 
@@ -8,11 +9,14 @@ import torch
 from refcompiler.conversion.converters.linear import multiply
 from refcompiler.conversion.network import Network
 from refcompiler.conversion.value import Size, Value
+from refcompiler.ir import symbols
 from refcompiler.ir.ops import aten
 from refcompiler.support.registry import FLOATS, converter
+from refcompiler.torch_compat import OpOverload, schema
 
 # PyTorch adds the mask in float32, where a number above this leaves nothing of a score.
 _SWAMPS_SCORES = 2.0**24
+_KERNELS = ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
 
 
 def _check(
@@ -20,6 +24,10 @@ def _check(
 ) -> str | None:
     if mask is not None and is_causal:
         return "has both a mask and is_causal"
+    return _fixed_head_size(query)
+
+
+def _fixed_head_size(query: Any, *_: Any) -> str | None:
     return None if isinstance(query.shape[-1], int) else "the head size is dynamic"
 
 
@@ -52,6 +60,28 @@ def attention(
         scores = scores if bias is None else scores + bias
     result = multiply(net, net.softmax(scores, -1).to(value.dtype), value)
     return result if attends is None else net.where(attends, result, 0)
+
+
+def _kernel(op: OpOverload, net: Network, query: Value, key: Value, *rest: Any) -> Value:
+    """One of PyTorch's own attention kernels. Its other results serve the backward pass."""
+    given = dict(zip((x.name for x in schema(op).arguments[2:]), rest, strict=True))
+    mask, is_causal = given.get("attn_bias", given.get("attn_mask")), given["is_causal"]
+    # The GPU's flash kernel lines the last query up with the last key; the others, the first.
+    lags = op is aten._scaled_dot_product_flash_attention.default and not symbols.same_size(
+        net.examples[0].shape[-2], net.examples[1].shape[-2]
+    )
+    if is_causal and (lags or mask is not None):
+        rows, columns = query.shape[-2], key.shape[-2]
+        hidden = net.iota(columns) > net.iota(rows).reshape([rows, 1]) + (columns - rows) * lags
+        mask, is_causal = ~hidden if mask is None else net.where(hidden, -math.inf, mask), False
+    return attention(net, query, key, given["value"], mask, 0, is_causal, given["scale"], True)
+
+
+for _name in _KERNELS:
+    _op = getattr(aten, f"_scaled_dot_product_{_name}").default
+    converter(_op, dtypes=FLOATS, is_matmul=True, results=1, check=_fixed_head_size)(
+        functools.partial(_kernel, _op)
+    )
 
 
 def _share_heads(x: Value, heads: Size) -> Value:

@@ -14,6 +14,10 @@ def multiply(net: Network, left: Value, right: Value, transpose_right: bool = Fa
     left, right = left.with_rank(rank), right.with_rank(rank)
     if left.dims[-1] == 1 and net.needs("matmul-of-one-term"):
         return left * (right.permute([*range(rank - 2), -1, -2]) if transpose_right else right)
+    if _needs_second_copy(net, left, -2):
+        return multiply(net, _doubled(left, -2), right, transpose_right).narrow(-2, 0, 1)
+    if _needs_second_copy(net, right, columns := -2 if transpose_right else -1):
+        return multiply(net, left, _doubled(right, columns), transpose_right).narrow(-1, 0, 1)
     if right.constant is None and net.needs("matmul-with-vector", left):
         left, right = (x.fusion_barrier() if 1 in x.dims[-2:] else x for x in (left, right))
     is_one_tensor = right.constant is None and left.producer.origin is right.producer.origin
@@ -25,6 +29,14 @@ def multiply(net: Network, left: Value, right: Value, transpose_right: bool = Fa
     result = net.layer("matrix_multiply", left, operations.NONE, right, second)
     is_dot = all(size == 1 for size in result.dims[-2:])
     return result.fusion_barrier() if is_dot and net.needs("scaled-dot-product") else result
+
+
+def _needs_second_copy(net: Network, x: Value, dim: int) -> bool:
+    return x.dims[dim] == 1 and -1 not in x.dims and net.needs("vector-of-dynamic-tensor", x)
+
+
+def _doubled(x: Value, dim: int) -> Value:
+    return x.expand([2 if axis == dim % x.rank else size for axis, size in enumerate(x.dims)])
 
 
 @converter(aten.matmul.default, aten.mm.default, aten.bmm.default, dtypes=FLOATS, is_matmul=True)

@@ -20,6 +20,8 @@ SHORT_REDUCTION = 7  # the most elements for which a reduction counts as short
 _EVERY_RTX = {"tensorrt_rtx": ">=1.0"}
 _CONVOLUTIONS = ("CONVOLUTION", "DECONVOLUTION")
 _FLOATS = ("FLOAT", "HALF", "BF16")
+_REARRANGING = ("CONCATENATION", "GATHER", "SHUFFLE", "SLICE")
+_FUSIBLE = ("ACTIVATION", "CAST", "ELEMENTWISE", "SELECT", "UNARY", *_REARRANGING)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +70,19 @@ def _is_float32_product(producer: Producer) -> bool:
     return is_product and producer.layer.get_output(0).dtype.name == "FLOAT"
 
 
+def _is_cut_from_dynamic_slice(producer: Producer) -> bool:
+    """Whether a dynamic slice leads to a value through layers that fuse into one kernel."""
+    pending, seen = [producer], set()
+    while pending:
+        each = pending.pop()
+        if each.kind == "SLICE" and -1 in each.layer.get_output(0).shape:
+            return True
+        if each.kind in _FUSIBLE and each not in seen:
+            seen.add(each)
+            pending += each.inputs
+    return False
+
+
 WORKAROUNDS = {
     "implicit-broadcast": Workaround(
         "Ahead of a reduction, an implicitly broadcast `x[..., :1]` is read as `x`. "
@@ -82,6 +97,12 @@ WORKAROUNDS = {
         "A matmul with a vector becomes such a broadcast, which is wrong for `x @ x[0]`.",
         "Put a fusion barrier before the vector, unless an operand is constant or a softmax.",
         lambda left: left.kind not in ("CONSTANT", "SOFTMAX"),
+    ),
+    "vector-of-dynamic-tensor": Workaround(
+        "A matmul with a vector of fixed shape fails to build if the vector is picked from the "
+        "result of a dynamic broadcast: `linear(rms_norm(x)[:, -1])`.",
+        "Multiply two copies of the vector, and keep one result.",
+        _is_cut_from_dynamic_slice,
     ),
     "matmul-of-one-term": Workaround(
         "A matmul with an inner size of 1, fused with other reductions, reads a wrong operand.",

@@ -1,7 +1,9 @@
 """Norms and dropout, decomposed alike on every device. PyTorch would pick cuDNN ops on a GPU."""
 
+import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from refcompiler.ir.ops import aten
@@ -43,6 +45,40 @@ def instance_norm(
     if not use_input_stats:
         return batch_norm(x, weight, bias, mean, variance, False, momentum, eps, False)
     return aten.group_norm(x, x.shape[1], weight, bias, eps)
+
+
+@decomposes(aten.native_group_norm.default)
+def native_group_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    batch: int,
+    channels: int,
+    area: int,
+    groups: int,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    grouped = widened(x).reshape(batch, groups, channels // groups, area)
+    variance, mean = torch.var_mean(grouped, (2, 3), correction=0, keepdim=True)
+    scale = torch.rsqrt(variance + eps)
+    result = ((grouped - mean) * scale).reshape(x.shape)
+    per_channel = (channels, *[1] * (x.dim() - 2))
+    result = result if weight is None else result * weight.reshape(per_channel)
+    result = result if bias is None else result + bias.reshape(per_channel)
+    return result.to(x.dtype), mean.flatten(1).to(x.dtype), scale.flatten(1).to(x.dtype)
+
+
+@decomposes(aten.group_norm.default)
+def group_norm(
+    x: Tensor,
+    groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enabled: bool = True,
+) -> Tensor:
+    batch, channels, *rest = x.shape
+    return native_group_norm(x, weight, bias, batch, channels, math.prod(rest), groups, eps)[0]
 
 
 @decomposes(

@@ -17,7 +17,7 @@ _BORROWED = """
     _addmm_activation _batch_norm_no_update _batch_norm_with_update_functional _log_softmax
     _native_batch_norm_legit _native_batch_norm_legit_functional addmm addmv conj_physical dist elu
     _native_batch_norm_legit_no_training narrow_copy native_batch_norm native_dropout
-    native_group_norm native_layer_norm new_empty_strided permute_copy unbind_copy view_copy
+    native_layer_norm new_empty_strided permute_copy unbind_copy view_copy
 """
 
 _OWN: dict[OpOverload, Decomposition] = {}
@@ -38,7 +38,10 @@ def decompositions(experimental: bool) -> dict[Any, Decomposition]:
     borrowed = torch_compat.get_decompositions([getattr(aten, name) for name in _BORROWED.split()])
     # PyTorch's decompositions may produce `prims` ops, which these map back to ATen.
     primitives = torch_compat.primitives_as_aten()
-    return {**others, **primitives, **core, **borrowed, **_OWN}
+    table = {**others, **primitives, **core, **borrowed, **_OWN}
+    # PyTorch's returns the attention weights where the kernel returns their logsumexp.
+    table.pop(aten._scaled_dot_product_flash_attention_for_cpu.default, None)
+    return table
 
 
 def widened(x: torch.Tensor) -> torch.Tensor:
