@@ -93,6 +93,9 @@ def warn_of_unavailable_options(library: Library, settings: Settings) -> None:
 
 def _configure(config: Any, library: Library, settings: Settings) -> None:
     trt = library.trt
+    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # shows the layers' metadata
+    if settings.enable_weight_streaming:
+        config.set_flag(trt.BuilderFlag.WEIGHT_STREAMING)
     if settings.optimization_level is not None:
         config.builder_optimization_level = settings.optimization_level
     if settings.max_aux_streams is not None:

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -49,6 +50,8 @@ class Bindings:
     inputs: list[InputBinding]
     outputs: list[OutputBinding]
     is_dynamic: bool
+    # What `places_in` says of the graph. It is not stored with an engine.
+    places: Mapping[str, str] = dataclasses.field(default_factory=dict, compare=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,13 +61,28 @@ class Translation:
 
 
 def translate(
-    graph: Graph, ranges: symbols.Ranges, library: Library, settings: Settings
+    graph: Graph,
+    ranges: symbols.Ranges,
+    library: Library,
+    settings: Settings,
+    names: Sequence[str] = (),
 ) -> Translation:
-    """Convert a graph. The network shares its constants' memory, so they must not change."""
+    """Convert a graph. The network shares its constants' memory, so they must not change.
+
+    An engine that stands alone is given `names` for its inputs and outputs, and its outputs are
+    contiguous.
+    """
     library.take_errors()  # discard errors from earlier networks
     net = Network(library, settings)
     sizes = Sizes(net)
-    values, inputs = _add_inputs(net, sizes, graphs.placeholders(graph), ranges)
+    arguments, results = graphs.placeholders(graph), graphs.outputs(graph)
+    input_names = names[: len(arguments)] or [f"input{i}" for i in range(len(arguments))]
+    output_names = names[len(arguments) :] or [f"output{i}" for i in range(len(results))]
+    values, inputs = _add_inputs(net, sizes, arguments, input_names, ranges)
+    owners: list[Node] = []  # the node that each layer was added for
+
+    def claim_layers(node: Node) -> None:
+        owners.extend([node] * (net.definition.num_layers - len(owners)))
 
     def read(node: Node) -> Any:
         return values[node] if node in values else sizes(graphs.value(node))
@@ -74,18 +92,43 @@ def translate(
             values[node] = Value(net, constant)
         elif graphs.is_getitem(node):
             values[node] = values[node.args[0]][node.args[1]]
-        elif node.op == "call_function":
+        elif node.op == "call_function" and not graphs.is_size(node):
             try:
                 values[node] = _convert(net, sizes, node, read)
             except Exception as error:
                 reason = str(error) if isinstance(error, TensorRTError) else first_line(error)
                 raise TensorRTError(f"converting {graphs.describe(node)}: {reason}") from error
-    outputs = [
-        _add_output(net, f"output{index}", values[node], graphs.value(node))
-        for index, node in enumerate(graphs.outputs(graph))
-    ]
-    is_dynamic = bool(symbols.symbols_in(graphs.value(graphs.placeholders(graph))))
-    return Translation(net, Bindings(inputs, outputs, is_dynamic))
+            claim_layers(node)
+    outputs = []
+    for name, node in zip(output_names, results, strict=True):
+        example = graphs.value(node)
+        order = list(range(example.dim())) if names else _memory_order(example)
+        outputs.append(_add_output(net, name, values[node], example.dtype, order))
+        claim_layers(node.all_input_nodes[0] if graphs.is_getitem(node) else node)
+    _name_layers(net, owners)
+    is_dynamic = bool(symbols.symbols_in(graphs.value(arguments)))
+    return Translation(net, Bindings(inputs, outputs, is_dynamic, places_in(graph)))
+
+
+def _name_layers(net: Network, owners: Sequence[Node]) -> None:
+    """This comes last, as it also renames the tensors, which `net.producers` looks up by name."""
+    weights, net.layer_weights = net.layer_weights, {}
+    for index, node in enumerate(owners):
+        layer, name = net.definition.get_layer(index), f"{graphs.origin_name(node)}/{index}"
+        if layer.name in weights:
+            net.layer_weights[name] = weights[layer.name]
+        # A fused layer gets a name of TensorRT's, but keeps the metadata of all its parts.
+        layer.name, layer.metadata = name, f"[{name}]"
+
+
+def nodes_named_in(text: str) -> list[str]:
+    """The nodes whose layers a built layer's name or metadata mentions."""
+    return list(dict.fromkeys(re.findall(r"(\w+)/\d+", text)))
+
+
+def places_in(graph: Graph) -> dict[str, str]:
+    """Each node's module and source line, by the name that its layers carry."""
+    return {graphs.origin_name(n): place for n in graph.nodes if (place := graphs.place(n))}
 
 
 def _convert(net: Network, sizes: Sizes, node: Node, read: Any) -> Any:
@@ -126,12 +169,13 @@ def _conform(result: Value, example: torch.Tensor, sizes: Sizes) -> Value:
 
 
 def _add_inputs(
-    net: Network, sizes: Sizes, nodes: Sequence[Node], ranges: symbols.Ranges
+    net: Network, sizes: Sizes, nodes: Sequence[Node], names: Sequence[str], ranges: symbols.Ranges
 ) -> tuple[dict[Any, Any], list[InputBinding]]:
     values, bindings = {}, []
+    dynamic: list[Any] = []
 
     def add(index: int, shape: Sequence[Any], dtype: torch.dtype, is_size: bool) -> Value:
-        name, shape = f"input{index}", [symbols.expression(size) for size in shape]
+        name, shape = names[index], [symbols.expression(size) for size in shape]
         dims = [int(size) if size.is_Integer else -1 for size in shape]
         tensor = net.definition.add_input(name, net.library.dtypes[dtype], dims)
         net.library.checked(tensor, f"add the input {nodes[index].name}")
@@ -142,6 +186,7 @@ def _add_inputs(
             if not size.is_Integer:
                 tensor.set_dimension_name(dim, str(size))  # equal names promise equal sizes
                 sizes.offer(size, functools.partial(lambda at: measured.shape[at], dim))
+                dynamic.append(size)
         bindings.append(InputBinding(name, index, dtype, symbols.profile(shape, ranges), is_size))
         value = Value(net, tensor)
         value.sizes = lambda: list(map(sizes, shape))
@@ -157,17 +202,25 @@ def _add_inputs(
         size = symbols.expression(example) if isinstance(example, torch.SymInt) else None
         if size is not None and size.is_Symbol and size not in sizes:
             add(index, [size, 0], torch.float32, True)
+
+    def solve(size: Any, factor: int, offset: int) -> Value:
+        return net.elementwise("FLOOR_DIV", sizes(size) - offset, factor)
+
+    for size in dynamic:  # an input may show only a size such as 2 * n + 1, and n be needed
+        if form := symbols.linear_form(size):
+            sizes.offer(form[0], functools.partial(solve, size, *form[1:]))
     return values, bindings
 
 
-def _add_output(net: Network, name: str, value: Value, example: torch.Tensor) -> OutputBinding:
-    order = _memory_order(example)
+def _add_output(
+    net: Network, name: str, value: Value, dtype: torch.dtype, order: list[int]
+) -> OutputBinding:
     # The identity layer lets an input, or another output, be an output too.
     tensor = net.layer("identity", value.permute(order)).tensor
     tensor.name = name
     net.definition.mark_output(tensor)
     restore = None if order == sorted(order) else tuple(map(order.index, range(len(order))))
-    return OutputBinding(name, network_dtype(example.dtype), example.dtype, restore)
+    return OutputBinding(name, network_dtype(dtype), dtype, restore)
 
 
 def _memory_order(example: torch.Tensor) -> list[int]:

@@ -59,6 +59,7 @@ class Settings:
     workspace_size: int = _option(0, parsers.integer(0, 2**63 - 1))
     version_compatible: bool = _option(False)
     hardware_compatible: bool = _option(False)
+    enable_weight_streaming: bool = _option(False)
     pass_through_build_failures: bool = _option(False)
     # The engine cache
     cache_built_engines: bool = _option(False)
@@ -158,12 +159,13 @@ _TORCH_TENSORRT_ONLY = frozenset(
     cpu_memory_budget cuda_graph_strategy custom_engine_cache decompose_attention
     disabled_constant_fold_exclusions dla_global_dram_size dla_local_dram_size dla_sram_size
     dynamic_shapes_kernel_specialization_strategy dynamically_allocate_resources
-    enable_cross_compile_for_windows enable_resource_partitioning enable_weight_streaming
+    enable_cross_compile_for_windows enable_resource_partitioning
     engine_capability fallback_data_dependent_ops
     immutable_weights l2_limit_for_tiling lazy_engine_init make_refittable num_avg_timing_iters
     offload_module_to_cpu refit refit_identical_engine_weights
     runtime_cache_path sparse_weights strip_engine_weights tiling_optimization_level
     timing_cache_path use_complex_decomposition use_distributed_mode_trace
+    prefer_deferred_runtime_asserts_over_guards strict use_python
     """.split()  # noqa: SIM905
 )
 

@@ -136,6 +136,8 @@ class CudaGraphCache:
     The first call with a shape runs directly, the second captures it, and later calls replay it.
     """
 
+    is_enabled = True  # for the whole process; see `set_cudagraphs_mode`
+
     def __init__(
         self,
         function: Callable[..., Sequence[Any]],
@@ -153,7 +155,7 @@ class CudaGraphCache:
         return self.call(args, shape_key(args))
 
     def call(self, args: Sequence[Any], key: Hashable) -> Sequence[Any]:
-        if self.failed or torch_compat.is_capturing():
+        if self.failed or not self.is_enabled or torch_compat.is_capturing():
             return self._function(*args)
         stream_lock = self._stream_lock
         with stream_lock.lock:

@@ -2,6 +2,7 @@
 
 import contextvars
 import itertools
+import json
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 from refcompiler import torch_compat
 from refcompiler.conversion.library import Library
 from refcompiler.conversion.translate import Bindings
-from refcompiler.errors import TensorRTError, warn
+from refcompiler.errors import OptionError, TensorRTError, warn
 from refcompiler.runtime import streams
 from refcompiler.runtime.runtime_cache import RuntimeCache
 from refcompiler.torch_compat import empty_strided_cuda, make_contiguous_strides_for
@@ -36,6 +37,7 @@ class _Context:
         self.outputs: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]] = []
         self.scratch_size = 0
         self.addresses: dict[str, int] = {}
+        self.profiler: Any = None  # kept alive too
 
 
 class Engine:
@@ -60,11 +62,17 @@ class Engine:
             self._engine = library.checked(
                 library.runtime.deserialize_cuda_engine(plan), "load the engine"
             )
+            # Bytes of weights that may stay on the host; 0 unless it was built to stream them.
+            self.streamable_size: int = self._engine.streamable_weights_size
+            if self.streamable_size:
+                self._engine.weight_streaming_budget_v2 = self.automatic_budget()
             self._config = library.checked(
                 self._engine.create_runtime_config(), "configure the engine"
             )
             # Scratch memory comes from PyTorch's allocator on each call, sized for that call.
-            strategy = library.trt.ExecutionContextAllocationStrategy.USER_MANAGED
+            # An engine that streams has its own, since that memory also holds weights.
+            strategies = library.trt.ExecutionContextAllocationStrategy
+            strategy = strategies.STATIC if self.streamable_size else strategies.USER_MANAGED
             self._config.set_execution_context_allocation_strategy(strategy)
             if library.is_rtx:
                 runtime_cache.attach(self._config, library)
@@ -73,7 +81,7 @@ class Engine:
                     eager = library.trt.DynamicShapesKernelSpecializationStrategy.EAGER
                     self._config.dynamic_shapes_kernel_specialization_strategy = eager
             self.runtime_cache = runtime_cache
-            self._latest = self._new_context()
+            self._latest: _Context | None = self._new_context()
         # TensorRT needs a plain run between a change of shapes and a capture. Each recent set of
         # shapes keeps a context, so a caller may warm up several and then capture them.
         self._spares = [self._latest]  # the least recently used comes first
@@ -93,6 +101,53 @@ class Engine:
     def serialize(self) -> Any:
         return self._library.checked(self._engine.serialize(), "write the engine out")
 
+    def automatic_budget(self) -> int:
+        return self._engine.get_weight_streaming_automatic_budget()
+
+    @property
+    def budget(self) -> int:
+        """How many bytes of the streamable weights are kept on the GPU."""
+        return min(self._engine.weight_streaming_budget_v2, self.streamable_size)
+
+    @budget.setter
+    def budget(self, size: int) -> None:
+        if self._captured_by_callers:
+            raise OptionError("the budget cannot change once a CUDA graph has captured the engine")
+        with self._stream_lock.lock, self._library.loading, torch.cuda.device(self._device):
+            self._stream_lock.wait_until_idle()
+            self._latest, self._spares = None, []  # TensorRT refuses while any context exists
+            self._engine.weight_streaming_budget_v2 = size
+            self._library.checked(self.budget == size, f"keep {size:,} bytes of weights")
+
+    def time_layers(
+        self, inputs: Sequence[torch.Tensor], runs: int
+    ) -> list[tuple[str, str, float]]:
+        """Run it `runs` times. Returns a layer's name, metadata and milliseconds for each report."""
+        trt, times = self._library.trt, []
+
+        class Profiler(trt.IProfiler):  # type: ignore[misc,name-defined]
+            def report_layer_time(self, name: str, milliseconds: float) -> None:
+                times.append((name, milliseconds))
+
+        with self._stream_lock.lock, torch.cuda.device(self._device):
+            # A profiler cannot be taken off a context, so this one is not among the spares.
+            context = self._latest = self._new_context()
+            try:
+                self._set_shapes(context, tuple(x.shape for x in inputs))
+                self(inputs)  # warm up
+                self._stream_lock.wait_until_idle()
+                context.profiler = context.handle.profiler = Profiler()
+                for _ in range(runs):
+                    self(inputs)
+            finally:
+                self._stream_lock.wait_until_idle()
+                self._latest = None
+            inspector = self._engine.create_engine_inspector()
+            listing = json.loads(inspector.get_engine_information(trt.LayerInformationFormat.JSON))
+        # An engine from an earlier release lists only names.
+        metadata = {x["Name"]: x.get("Metadata", "") for x in listing["Layers"] if type(x) is dict}
+        return [(name, metadata.get(name, ""), milliseconds) for name, milliseconds in times]
+
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         if torch_compat.current_device() != self._device.index:
             with torch.cuda.device(self._device):
@@ -101,7 +156,7 @@ class Engine:
         capturing, stream_lock = torch_compat.is_capturing(), self._stream_lock
         with stream_lock.lock:
             context, shapes = self._latest, tuple([x.shape for x in inputs])
-            if capturing or context.shapes != shapes:
+            if capturing or context is None or context.shapes != shapes:
                 context = self._latest = self._context_for(shapes, capturing)
             outputs = list(itertools.starmap(empty_strided_cuda, context.outputs))
             self._bind(context, [*inputs, *outputs])
@@ -121,9 +176,10 @@ class Engine:
     def _new_context(self) -> _Context:
         with self._library.loading:
             handle = self._engine.create_execution_context(self._config)
-        return _Context(
-            self._library.checked(handle, "create an execution context"), self.runtime_cache
-        )
+        self._library.checked(handle, "create an execution context")
+        # It would follow the engine's verbosity, and detailed NVTX ranges slow each enqueue.
+        handle.nvtx_verbosity = self._library.trt.ProfilingVerbosity.LAYER_NAMES_ONLY
+        return _Context(handle, self.runtime_cache)
 
     def _context_for(self, shapes: Shapes, capturing: bool) -> _Context:
         context = self._captured.get(shapes) or self._spare_for(shapes, capturing)
@@ -143,7 +199,7 @@ class Engine:
         context = by_shapes.get(shapes) or by_shapes.get(None)
         if context is None:
             may_grow = self._is_dynamic and not capturing and len(spares) < _MAX_SPARE_CONTEXTS
-            if may_grow or not spares:
+            if (may_grow and not self.streamable_size) or not spares:
                 spares.insert(0, self._new_context())
             context = spares[0]
         if context.shapes != shapes:
@@ -171,9 +227,10 @@ class Engine:
             (shape, make_contiguous_strides_for(shape), binding.dtype)
             for shape, binding in zip(sizes, self._outputs, strict=True)
         ]
-        context.scratch_size = self._scratch_size(handle)
-        if not context.scratch_size:
-            handle.set_device_memory(self._nothing.data_ptr(), 0)
+        if not self.streamable_size:
+            context.scratch_size = self._scratch_size(handle)
+            if not context.scratch_size:
+                handle.set_device_memory(self._nothing.data_ptr(), 0)
         context.shapes = shapes
 
     def _scratch_size(self, handle: Any) -> int:

@@ -13,6 +13,7 @@ from refcompiler.options.settings import Settings
 from refcompiler.runtime import tf32
 from refcompiler.runtime.convention import CallingConvention
 from refcompiler.runtime.cuda_graphs import CudaGraphCache
+from refcompiler.runtime.engine import Engine
 from refcompiler.runtime.segment import Segment
 from refcompiler.torch_compat import OpOverload
 
@@ -27,8 +28,8 @@ class Runner(Protocol):
 
 def choose(body: GraphModule, convention: CallingConvention, settings: Settings) -> Runner:
     """Pick the runner with the least host overhead per call."""
-    segments = [child for child in body.children() if isinstance(child, Segment)]
-    if settings.use_cuda_graphs and segments and segments[0].engine.executor == "tensorrt":
+    segments = [child for child in body.modules() if isinstance(child, Segment)]
+    if settings.use_cuda_graphs and segments and _may_capture(segments):
         if _is_one_small_engine(body, convention):
             return SingleEngineRunner(body)
         if convention.is_capturable:
@@ -36,6 +37,11 @@ def choose(body: GraphModule, convention: CallingConvention, settings: Settings)
         for segment in segments:
             segment.use_cuda_graphs()
     return GraphRunner(body, convention, settings)
+
+
+def _may_capture(segments: Sequence[Segment]) -> bool:
+    """A CUDA graph would hold a streaming engine's context, and so stop its budget changing."""
+    return all(isinstance(x.engine, Engine) and not x.engine.streamable_size for x in segments)
 
 
 class GraphRunner:

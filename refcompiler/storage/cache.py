@@ -14,7 +14,7 @@ from torch.fx import GraphModule
 from refcompiler.conversion import converters
 from refcompiler.errors import LimitError, StorageError, warn
 from refcompiler.files import PACKAGE, SCRATCH_PREFIX
-from refcompiler.ir import symbols
+from refcompiler.ir import graphs, symbols
 from refcompiler.options.settings import BUILD_OPTIONS, Settings
 from refcompiler.partitioning import SupportSummary
 from refcompiler.runtime.runtime_cache import RuntimeCache
@@ -82,7 +82,9 @@ def _key(
     # Export numbers its symbols by where they came from, so equal models get equal names.
     facts: dict[str, Any] = {
         "ranges": {str(symbol): bounds for symbol, bounds in sorted(ranges.items(), key=str)},
-        "settings": [getattr(settings, name) for name in BUILD_OPTIONS],
+        "settings": [
+            getattr(settings, name) for name in (*BUILD_OPTIONS, "enable_weight_streaming")
+        ],
         "versions": [_own_source(), engines.library_name(device), torch.version.cuda],
         "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
     }
@@ -94,6 +96,8 @@ def _key(
             if convert is not None and not home.startswith(converters.__name__):
                 raise ValueError(f"it could not tell when your converter for {node.target} changes")
         facts[name] = GraphWriter(device, container.Blobs()).graph(graph, with_examples=True)
+        calls = [node for node in graph.nodes if node.op == "call_function"]
+        facts[f"{name} layers"] = list(map(graphs.origin_name, calls))
     return container.digest(container.dumps([facts, torch.__version__]).encode())
 
 

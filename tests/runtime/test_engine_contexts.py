@@ -1,5 +1,8 @@
 """The order of an engine's calls to TensorRT, with a mock in place of the GPU's objects."""
 
+import gc
+import json
+import weakref
 from unittest import mock
 
 import pytest
@@ -8,17 +11,21 @@ import torch
 from refcompiler import RefCompilerError, RefCompilerWarning, torch_compat
 from refcompiler.conversion.library import Library
 from refcompiler.conversion.translate import Bindings, InputBinding, OutputBinding
-from refcompiler.runtime import engine, streams
+from refcompiler.runtime import controls, engine, streams
+
+from ..models import build
 
 
 class Rig:
     """An `Engine` with one input and one output, whose contexts record their calls."""
 
-    def __init__(self, is_dynamic):
+    def __init__(self, is_dynamic, streamable=0):
         self.library, self.contexts = Library("tensorrt_rtx"), []
         self.library.runtime = mock.Mock()
         loaded = self.library.runtime.deserialize_cuda_engine.return_value
         loaded.device_memory_size_v2, loaded.create_execution_context = 0, self.new_context
+        loaded.streamable_weights_size, self.loaded = streamable, loaded
+        loaded.get_weight_streaming_automatic_budget.return_value = streamable // 2
         self.config = loaded.create_runtime_config.return_value
         bindings = Bindings(
             [InputBinding("x", 0, torch.float32, [], False)],
@@ -122,3 +129,46 @@ def test_a_scratch_size_of_zero_is_a_failure_only_if_the_query_logged_an_error()
     logger.log(logger.Severity.ERROR, "an earlier error")
     rig.run(2)
     context.execute_async_v3.assert_called_once()
+
+
+def test_a_budget_is_shared_out_and_restored_with_no_context_alive():
+    rigs = [Rig(is_dynamic=True, streamable=size) for size in (100, 301)]
+    options = {"torch_executed_ops": "aten.cos", "enable_weight_streaming": True}
+    module = build(lambda x: x.sin().cos().exp(), torch.ones(2), device="cpu", **options)
+    for segment, rig in zip(controls.segments_of(module), rigs, strict=True):
+        segment.engine = rig.engine
+    rig.run(2, 3)
+    assert rig.shapes_set() == [[2, 3]]
+    rig.contexts[0].set_device_memory.assert_not_called()
+    context = weakref.ref(rig.contexts.pop())
+    with controls.weight_streaming(module) as streaming:
+        assert (streaming.device_budget, streaming.total_device_budget) == (200, 401)
+        for asked, shares in [(41, [10, 31]), (999, [100, 301]), (0, [0, 0])]:
+            streaming.device_budget = asked
+            assert [each.loaded.weight_streaming_budget_v2 for each in rigs] == shares
+        gc.collect()
+        assert context() is None
+        with pytest.raises(RefCompilerError, match="0 or more"):
+            streaming.device_budget = -1
+    assert streaming.device_budget == 200
+    rig.run(2)
+    rig.run(2, capturing=True)
+    with pytest.raises(RefCompilerError, match="once a CUDA graph has captured"):
+        rig.engine.budget = 0
+
+
+def test_layers_are_timed_on_a_context_of_their_own_after_a_warm_up():
+    def run(_):
+        if not isinstance(profiler := rig.contexts[1].profiler, mock.Mock):
+            profiler.report_layer_time("fused", 0.5)
+        return True
+
+    rig, timed = Rig(is_dynamic=False), mock.Mock(execute_async_v3=run)
+    timed.get_tensor_shape.return_value = (1,)
+    rig.contexts.append(timed)
+    rig.loaded.create_execution_context = lambda _: timed
+    listing = json.dumps({"Layers": [{"Name": "fused", "Metadata": "[add/1]"}]})
+    rig.loaded.create_engine_inspector().get_engine_information.return_value = listing
+    assert rig.engine.time_layers([torch.ones(2)], 3) == [("fused", "[add/1]", 0.5)] * 3
+    rig.run(2)
+    rig.contexts[0].execute_async_v3.assert_called_once()
