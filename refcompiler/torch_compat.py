@@ -33,6 +33,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.autograd import forward_ad
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental import _config as experimental_config
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _python_dispatch
@@ -40,6 +41,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._sympy import functions as sympy_functions
 from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 from torch.utils._sympy.value_ranges import ValueRanges
 
@@ -52,6 +54,7 @@ __all__ = [
     "OpOverload",
     "OpOverloadPacket",
     "OperatorBase",
+    "PythonPrinter",
     "PythonReferenceAnalysis",
     "TorchDispatchMode",
     "ValueRanges",
@@ -218,6 +221,16 @@ def pytree_children(container: Any) -> list[Any]:
 
 # Symbolic sizes
 
+
+def size_oblivious(is_on: bool) -> Any:
+    """A block in which PyTorch traces a general form of an op where it can, and adds no guard."""
+    return (
+        experimental_config.patch(backed_size_oblivious=is_on)
+        if is_on
+        else contextlib.nullcontext()
+    )
+
+
 assume = torch._check  # records that a condition on symbolic sizes holds
 
 
@@ -229,12 +242,14 @@ def original_expression(size: torch.SymInt) -> Any:
 @contextlib.contextmanager
 def on_new_guard(shape_env: ShapeEnv, hook: Callable[[Any, Any], None]) -> Iterator[None]:
     """Call `hook(condition, its value)` just before each guard is recorded. It may raise."""
-    outer = shape_env._check_frozen
+    outer, was_quiet = shape_env._check_frozen, shape_env.log.disabled
     shape_env._check_frozen = hook  # type: ignore[method-assign,assignment]
+    shape_env.log.disabled = True  # it would log the hook's exception as a warning
     try:
         yield
     finally:
         shape_env._check_frozen = outer  # type: ignore[method-assign]
+        shape_env.log.disabled = was_quiet
 
 
 @contextlib.contextmanager

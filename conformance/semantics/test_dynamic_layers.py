@@ -1,11 +1,13 @@
 """Layers that real models use, at a dynamic batch, length or image size."""
 
+import dataclasses
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
-from refcompiler.testing.cases import Cases, Dynamic, Guarded, Net, Random
+from refcompiler.testing.cases import Branching, Cases, Dynamic, Guarded, Net, Random
 
 cases = Cases("dynamic-layers", one_frontend=True)
 BATCH, LENGTH, SIDE = Dynamic(1, 3, 5), Dynamic(2, 7, 20), Guarded(6, 9, 14)
@@ -19,6 +21,10 @@ def add(name, build, *shapes, **fields):
 
 add("group_norm", partial(nn.GroupNorm, 4, 8), (BATCH, 8, 5, 6))
 add("instance_norm", partial(nn.InstanceNorm2d, 3, affine=True), (BATCH, 3, SIDE, 6))
+for width in (4, 8):
+    grouped = partial(nn.Conv2d, 13 * width, 13 * width, 3, padding=1, groups=13)
+    side = Guarded(6, 14, 18)
+    add(f"narrow-groups/{width}", grouped, (Dynamic(1, 2, 4), 13 * width, side, side))
 
 
 class OneToken(nn.Module):
@@ -39,3 +45,33 @@ for name, project in {
     "as-column": lambda head, x: head.weight @ x[0, -1],
 }.items():
     add(f"one-token/{name}", partial(OneToken, project), (1, LENGTH, 32))
+
+
+def shifted_windows(x):
+    padded = F.pad(x, (0, 0, 0, -x.shape[0] % 4))
+    return padded.roll(-2, 0).reshape(-1, 4, 3).softmax(1).flatten(0, 1).roll(2, 0)[: x.shape[0]]
+
+
+# The three sizes that are called lie on different sides of what each function tests.
+for name, function in {
+    "shifted-windows": shifted_windows,
+    "sliding-window": lambda x: x[-6:].softmax(0),
+    "threshold": lambda x: x.sin() if x.shape[0] > 8 else x.cos(),
+    "parity": lambda x: x.sin() if x.shape[0] % 2 else x.cos(),
+    "largest-size": lambda x: x.sin() if x.shape[0] == 12 else x.cos(),
+    "size-one": lambda x: x.sin() if x.shape[0] == 1 else x.cos(),
+}.items():
+    cases.add(f"every-size/{name}", function, Random(Branching(1, 5, 12), 3))
+
+
+@dataclasses.dataclass
+class Sampling:
+    temperature: float
+    keep: int
+
+
+def sample(logits, settings):
+    return (logits / settings.temperature).topk(settings.keep).values.softmax(-1)
+
+
+cases.add("dataclass-argument", sample, Random(BATCH, 9), Sampling(0.7, 3))

@@ -16,6 +16,7 @@ from torch.export import ExportedProgram
 from refcompiler.api import refitting, saving
 from refcompiler.errors import OptionError, RefCompilerWarning, UnsupportedError, boundary, warn
 from refcompiler.export import tracing
+from refcompiler.ir import records
 from refcompiler.options.inputs import Input
 from refcompiler.torch_compat import pytree
 from refcompiler.tuning.accuracy import relative_error
@@ -121,6 +122,8 @@ def refit_module_weights(
     examples = tracing.gather_examples(inputs, arg_inputs, kwarg_inputs)
     if verify_output and examples is None:
         raise OptionError("verify_output needs arg_inputs or kwarg_inputs")
+    if verify_output and isinstance(new_weight_module, Mapping):
+        raise OptionError("verify_output needs a model to compare with, not a state dict")
     old = saving.exported_module(compiled_module, "refit")
     new = refitting.refit(old if in_place else copy.deepcopy(old), new_weight_module)
     if verify_output:
@@ -132,6 +135,7 @@ def refit_module_weights(
             args, kwargs = pytree.tree_map_only(
                 torch.Tensor, lambda x: x.to(new.device, copy=True), examples
             )
+            args, kwargs = records.restored((args, kwargs))
             return pytree.tree_leaves(torch.no_grad()(module)(*args, **kwargs))
 
         pair = outputs(copy.deepcopy(new)), outputs(copy.deepcopy(model).to(new.device))
@@ -150,8 +154,8 @@ class _Plugins:
 
     def _refuse(self, name: str, /, *args: Any, **kwargs: Any) -> NoReturn:
         raise UnsupportedError(
-            f"{name} makes a plugin, and TensorRT-RTX runs no plugins. Leave this call out, and the "
-            "op runs in PyTorch; or write it as TensorRT's layers with refcompiler.converter"
+            f"{name} makes a plugin, and TensorRT-RTX runs no plugins. Leave this call out, and "
+            "the op runs in PyTorch; or write it as TensorRT's layers with refcompiler.converter"
         )
 
 

@@ -1,18 +1,18 @@
 """`compile` and `trace`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 from torch.export import ExportedProgram
 
 from refcompiler import pipeline
-from refcompiler.calibration import batches
 from refcompiler.errors import OptionError, boundary
-from refcompiler.export import exported, tracing
+from refcompiler.export import tracing
 from refcompiler.options.settings import Settings, calibration_loader
 from refcompiler.torch_compile import backend
-from refcompiler.tuning import search
+from refcompiler.tuning import variant_search
+from refcompiler.tuning.variants import compile_all
 
 _EXPORT_IRS = ("default", "dynamo")
 
@@ -44,10 +44,8 @@ def compile(
     examples = tracing.gather_examples(inputs, arg_inputs, kwarg_inputs)
     loader = calibration_loader(options)
     if ir in _EXPORT_IRS:
-        program = exported.capture(module, examples, settings.device)
-        if settings.autocast_tolerance and isinstance(loader, Iterator):
-            loader = list(loader)  # the search reads it several times
-        return search.compile_program(program, settings, batches.source(loader, program))
+        found = variant_search.capture(module, examples, settings.device, settings.max_variants)
+        return compile_all(found, settings, loader)
     if isinstance(module, ExportedProgram):
         module = module.module(check_guards=False)
     if not callable(module):
@@ -71,7 +69,7 @@ def trace(
     """
     settings = Settings.from_options(options)
     examples = tracing.gather_examples(inputs, arg_inputs, kwarg_inputs)
-    program = tracing.export(module, examples or ((), {}), settings.device)
+    program = variant_search.export_one(module, examples or ((), {}), settings.device)
     if settings.enable_experimental_decompositions:
         program = program.run_decompositions()
     pipeline.debug(settings, "exported program", program)

@@ -19,8 +19,9 @@ def explain(compiled: Any) -> str:
         return "No graph has run yet: ir='torch_compile' compiles on the first call."
     if len(graphs) == 1:
         return _report(graphs[0])
+    kind = "Variant" if isinstance(compiled, CompiledModule) else "Graph"
     return "\n\n".join(
-        f"Graph {number} of {len(graphs)}\n{_report(graph)}"
+        f"{kind} {number} of {len(graphs)}\n{_report(graph)}"
         for number, graph in enumerate(graphs, start=1)
     )
 

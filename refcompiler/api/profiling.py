@@ -10,6 +10,7 @@ import torch
 from refcompiler.conversion import translate
 from refcompiler.errors import OptionError, boundary
 from refcompiler.export import tracing
+from refcompiler.ir import records
 from refcompiler.runtime import controls
 from refcompiler.runtime.engine import Engine
 from refcompiler.runtime.segment import Segment
@@ -87,7 +88,7 @@ def profile(
     """
     if type(runs) is not int or runs < 1:
         raise OptionError(f"runs must be an integer of 1 or more, not {runs!r}")
-    args, kwargs = tracing.gather_examples(inputs, None, kwarg_inputs) or ((), {})
+    args, kwargs = records.restored(tracing.gather_examples(inputs, None, kwarg_inputs) or ((), {}))
     segments = controls.segments_of(compiled)
     timers = [_Timed(x, x.engine, runs) for x in segments if isinstance(x.engine, Engine)]
     if not timers:

@@ -1,22 +1,23 @@
 """`refit`: new weights for a compiled module."""
 
 import contextlib
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
-from refcompiler import pipeline
+from refcompiler import pipeline, torch_compat
 from refcompiler.api import matching
 from refcompiler.api.saving import exported_module
-from refcompiler.errors import OptionError, boundary
+from refcompiler.errors import OptionError, RefCompilerError, boundary
 from refcompiler.export import exported, tracing
 from refcompiler.ir import symbols
 from refcompiler.ir.program import Program
 from refcompiler.ir.signature import InputSpec, Signature
 from refcompiler.options.inputs import Input
 from refcompiler.runtime.module import CompiledModule
-from refcompiler.storage import blueprint
+from refcompiler.storage import blueprint, template
 from refcompiler.tuning import replay
 
 
@@ -24,20 +25,55 @@ from refcompiler.tuning import replay
 def refit(compiled: Any, module: Any) -> CompiledModule:
     """Give `compiled` the weights and buffers of `module`, in place, and return it.
 
-    `module` is an `nn.Module` or an `ExportedProgram` of the same architecture. Weights are folded
-    into the engines, so the engines are rebuilt, reusing the kernels that are already compiled.
+    `module` is an `nn.Module` or an `ExportedProgram` of the same architecture, or a state dict.
+    Weights are folded into the engines, so those are rebuilt, reusing their compiled kernels.
     If anything but the weights would change, it raises and leaves `compiled` as it was.
     """
     old = exported_module(compiled, "refit")
-    old.become(replay.compile_like(old, _capture(old, module)))
+    if len(old.variants()) > 1 and _is_exported(module):
+        raise OptionError(
+            "the module has variants for several sizes, and an exported program is only one; "
+            "give refit the model or its state dict"
+        )
+    capture = _from_state_dict if isinstance(module, Mapping) else _capture
+    first, *others = [replay.compile_like(each, capture(each, module)) for each in old.variants()]
+    first.hold(others)
+    old.become(first)
     return old
 
 
+def _is_exported(module: Any) -> bool:
+    """`ep.module()` has the ranges and the symbols of its program."""
+    return isinstance(module, ExportedProgram) or hasattr(module, "range_constraints")
+
+
+def _from_state_dict(old: CompiledModule, state_dict: Mapping[str, Any]) -> Program:
+    source, convention = old.body.meta.get(template.KEY), old.convention
+    assert convention.call is not None
+    if source is None:
+        raise OptionError("this module's file does not name its weights; give refit the model")
+    program = _capture(
+        old, source.filled(state_dict, convention.call, convention.out_spec, old.device)
+    )
+    source.label(program.graph, replay.old_names(old.body.meta[blueprint.KEY], program))
+    return program
+
+
 def _capture(old: CompiledModule, module: Any) -> Program:
+    try:
+        return _capture_once(old, module)
+    except OptionError:
+        # The compiled program may have been traced with fewer guards; see `tuning.variant_search`.
+        if old.convention.signature.ranges and not _is_exported(module):
+            with contextlib.suppress(RefCompilerError), torch_compat.size_oblivious(True):
+                return _capture_once(old, module)
+        raise
+
+
+def _capture_once(old: CompiledModule, module: Any) -> Program:
     convention, plan = old.convention, old.body.meta.get(blueprint.KEY)
     assert convention.call is not None
-    # `ep.module()` has the ranges and the symbols of its program.
-    is_exported = isinstance(module, ExportedProgram) or hasattr(module, "range_constraints")
+    is_exported = _is_exported(module)
     leaves = [
         _example(spec, convention.signature, plan and plan.strides[index], is_exported)
         for index, spec in enumerate(convention.signature.specs)

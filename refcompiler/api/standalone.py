@@ -13,13 +13,15 @@ from refcompiler import pipeline
 from refcompiler.calibration import batches
 from refcompiler.conversion import builder, library
 from refcompiler.conversion.translate import translate
+from refcompiler.conversion.workarounds import kernels
 from refcompiler.errors import InputError, OptionError, UnsupportedError, boundary, warn
-from refcompiler.export import exported, tracing
+from refcompiler.export import tracing
 from refcompiler.ir import graphs
 from refcompiler.ir.ops import aten
 from refcompiler.ir.program import Program
 from refcompiler.options.settings import Settings, calibration_loader
 from refcompiler.support.registry import network_dtype
+from refcompiler.tuning import variant_search
 
 _FOR_MODULES = ("autocast_tolerance", "dryrun", "cache_built_engines", "reuse_cached_engines")
 
@@ -41,7 +43,9 @@ def convert_exported_program_to_serialized_trt_engine(
     if unused := [name for name in _FOR_MODULES if getattr(settings, name)]:
         warn(f"these have no effect on a plain engine: {', '.join(unused)}")
     examples = tracing.gather_examples(inputs, arg_inputs, kwarg_inputs)
-    program = exported.capture(exported_program, examples, settings.device)
+    found = variant_search.capture(exported_program, examples, settings.device, most=1)
+    found.warn_unless_whole("the engine, which checks only each size's bounds,")
+    program = found.programs[0]
     names = _names(
         program, arg_input_binding_names, kwarg_input_binding_names, output_binding_names
     )
@@ -55,6 +59,11 @@ def convert_exported_program_to_serialized_trt_engine(
     on_gpu = program.device.type == "cuda"
     chosen = library.load(on_gpu)
     builder.warn_of_unavailable_options(chosen, settings)
+    if not kernels.may_specialise(graph, chosen):
+        warn(
+            "set this engine's DynamicShapesKernelSpecializationStrategy to NONE when you run it: "
+            "TensorRT-RTX's specialised kernels get some grouped convolutions wrong"
+        )
     with torch.cuda.device(program.device if on_gpu else -1):
         bound = [name for name in names if name is not None]
         ranges = program.signature.ranges

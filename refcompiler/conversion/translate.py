@@ -92,7 +92,7 @@ def translate(
             values[node] = Value(net, constant)
         elif graphs.is_getitem(node):
             values[node] = values[node.args[0]][node.args[1]]
-        elif node.op == "call_function" and not graphs.is_size(node):
+        elif node.op == "call_function" and "val" in node.meta and not graphs.is_size(node):
             try:
                 values[node] = _convert(net, sizes, node, read)
             except Exception as error:

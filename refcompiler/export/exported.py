@@ -1,6 +1,7 @@
 """Turns a module or an `ExportedProgram` into a `Program`."""
 
 import dataclasses
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch.fx import Graph, GraphModule
 from refcompiler.errors import InputError, OptionError, warn
 from refcompiler.export import ranges, tracing, unlifting
 from refcompiler.ir import graphs, symbols
-from refcompiler.ir.program import Program, fake_mode_of, flatten, move
+from refcompiler.ir.program import PASSED_ON, Program, fake_mode_of, flatten, move
 from refcompiler.ir.signature import CallStructure, InputSpec, Signature
 from refcompiler.ir.symbols import Range
 from refcompiler.options.inputs import Input
@@ -27,26 +28,47 @@ def capture(model: Any, examples: tracing.Examples | None, device: torch.device 
         device = device or tracing.choose_device([], [*given, *traced])
         program = _from_unlifted(unlifting.from_program(model), examples, device)
         if examples is None and model.example_inputs and program.call:
-            return _with_examples(program, program.call.flatten(*model.example_inputs))
+            return with_examples(program, program.call.flatten(*model.example_inputs))
         return program
     if not isinstance(model, nn.Module):
         raise OptionError(
             f"expected an nn.Module or an ExportedProgram, not {type(model).__name__}; "
             "compile a function with ir='torch_compile'"
         )
-    if isinstance(model, GraphModule) and unlifting.is_unlifted(model):
+    if not needs_tracing(model):
         traced = graphs.value(graphs.placeholders(model.graph))
         device = device or tracing.choose_device(tracing.weights_of(model), [*given, *traced])
         return _from_unlifted(unlifting.from_module(model), examples, device)
     if examples is None:
         raise OptionError("give example tensors or Inputs in inputs, arg_inputs or kwarg_inputs")
     device = device or tracing.choose_device(tracing.weights_of(model), given)
-    # Export runs under the caller's autocast state without recording it.
-    with torch.autocast(device.type, enabled=False):
-        exported = tracing.export(model, examples, device)
+    return program_of(model, tracing.export(model, examples, device), examples, device)
+
+
+def needs_tracing(model: Any) -> bool:
+    """Whether this is a module that is not exported yet."""
+    is_exported = isinstance(model, GraphModule) and unlifting.is_unlifted(model)
+    return isinstance(model, nn.Module) and not is_exported
+
+
+def program_of(
+    model: nn.Module, exported: ExportedProgram, examples: tracing.Examples, device: torch.device
+) -> Program:
+    """The model's exported program, with what only the model itself can tell."""
     program = _from_unlifted(unlifting.from_program(exported), examples, device)
+    assert program.call is not None
     trained = [name for name, x in model.named_parameters() if x.requires_grad and model.training]
-    return dataclasses.replace(program, trained_weight=next(iter(trained), None))
+    defaults = {
+        name: parameter.default
+        for name, parameter in inspect.signature(model.forward).parameters.items()
+        if type(parameter.default) in (type(None), bool, int, float, str)
+    }
+    return dataclasses.replace(
+        program,
+        call=CallStructure(program.call.spec, program.call.positional_names, defaults),
+        trained_weight=next(iter(trained), None),
+        attributes={name: getattr(model, name) for name in PASSED_ON if hasattr(model, name)},
+    )
 
 
 def _from_unlifted(
@@ -67,10 +89,10 @@ def _from_unlifted(
     except InputError as error:
         raise OptionError(f"the example inputs do not fit the exported program: {error}") from None
     program = Program(graph, fake_mode, device, signature, call, source.out_spec)
-    return program if given is None else _with_examples(program, given)
+    return program if given is None else with_examples(program, given)
 
 
-def _with_examples(program: Program, given: Sequence[Any]) -> Program:
+def with_examples(program: Program, given: Sequence[Any]) -> Program:
     def samples() -> list[Any]:
         drawn = [x.example_tensor() if isinstance(x, Input) else x for x in given]
         return [x.detach().to(program.device) if torch.is_tensor(x) else x for x in drawn]
@@ -90,6 +112,7 @@ def _signature(
         InputSpec.like(example.name if isinstance(example, Input) and example.name else name, fake)
         for name, example, fake in zip(names, examples, traced, strict=True)
     ]
+    ranges.check_dynamic(specs, examples)
     hints, asked = ranges.hints_of(traced), ranges.requested(specs, examples)
     bounds = {}
     for symbol, hint in hints.items():

@@ -13,6 +13,7 @@ from refcompiler.ir.ops import aten
 from refcompiler.ir.signature import InputSpec, holds
 from refcompiler.ir.symbols import Range
 from refcompiler.options.inputs import Input
+from refcompiler.torch_compat import sympy_functions
 
 _SEARCH_STEPS = 1024
 
@@ -41,12 +42,7 @@ def requested(specs: Sequence[InputSpec], given: Sequence[Any]) -> dict[sympy.Sy
         if not isinstance(example, Input) or len(example.opt_shape) != len(spec.sizes):
             continue
         asked = zip(example.min_shape, example.opt_shape, example.max_shape, strict=True)
-        for dim, (size, (low, opt, high)) in enumerate(zip(spec.sizes, asked, strict=True)):
-            if low != high and not size.free_symbols:
-                raise OptionError(
-                    f"{spec.place(dim)} is given the range {low} to {high}, "
-                    f"but the exported program fixes it at {size}"
-                )
+        for size, (low, opt, high) in zip(spec.sizes, asked, strict=True):
             if low != high and (form := symbols.linear_form(size)):
                 symbol, factor, offset = form
                 low, opt = -((offset - low) // factor), (opt - offset) // factor
@@ -54,6 +50,19 @@ def requested(specs: Sequence[InputSpec], given: Sequence[Any]) -> dict[sympy.Sy
                 before = found.get(symbol, Range(low, opt, high))
                 found[symbol] = clamp(before, low, high)
     return found
+
+
+def check_dynamic(specs: Sequence[InputSpec], given: Sequence[Any]) -> None:
+    """Raise if an `Input` gives a range to a size that the program fixes."""
+    for spec, example in zip(specs, given, strict=True):
+        if isinstance(example, Input) and len(example.opt_shape) == len(spec.sizes):
+            asked = zip(spec.sizes, example.min_shape, example.max_shape, strict=True)
+            for dim, (size, low, high) in enumerate(asked):
+                if low != high and not size.free_symbols:
+                    raise OptionError(
+                        f"{spec.place(dim)} is given the range {low} to {high}, "
+                        f"but the exported program fixes it at {size}"
+                    )
 
 
 def clamp(bounds: Range, low: Any, high: Any) -> Range:
@@ -91,7 +100,7 @@ def allow_ones(guards: Iterable[sympy.Basic], graph: Graph) -> list[sympy.Basic]
         if symbols.only_excludes_one(guard):
             continue
         if isinstance(guard, sympy.Ne):
-            guard |= guard.xreplace({s: sympy.Max(s, 2) for s in guard.free_symbols})
+            guard |= guard.xreplace({s: sympy_functions.Max(s, 2) for s in guard.free_symbols})
         kept.append(guard)
     for node in graph.nodes:
         if getattr(node.target, "overloadpacket", None) in (aten.squeeze, aten.squeeze_):

@@ -16,7 +16,8 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from refcompiler import torch_compat
 from refcompiler.errors import ExportError, LimitError, OptionError, RefCompilerError, first_line
 from refcompiler.export import counting, ranges, state
-from refcompiler.ir import graphs
+from refcompiler.export.paths import Path
+from refcompiler.ir import graphs, records
 from refcompiler.ir.signature import InputSpec
 from refcompiler.options import limits
 from refcompiler.options.inputs import Input
@@ -36,9 +37,10 @@ def gather_examples(inputs: Any, arg_inputs: Any, kwarg_inputs: Any) -> Examples
     args = arg_inputs if inputs is None else inputs
     limits.check_nesting(args, "the inputs")
     limits.check_nesting(kwarg_inputs and dict(kwarg_inputs), "the keyword inputs")
-    if args is None:
-        return None if kwarg_inputs is None else ((), dict(kwarg_inputs))
-    return tuple(args) if type(args) in (list, tuple) else (args,), dict(kwarg_inputs or {})
+    if args is None and kwarg_inputs is None:
+        return None
+    args = () if args is None else tuple(args) if type(args) in (list, tuple) else (args,)
+    return records.as_tuples((args, dict(kwarg_inputs or {})))
 
 
 def weights_of(module: nn.Module) -> list[torch.Tensor]:
@@ -56,26 +58,44 @@ def choose_device(weights: Iterable[Any], inputs: Iterable[Any]) -> torch.device
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def export(module: nn.Module, examples: Examples, device: torch.device | None) -> ExportedProgram:
+def has_range(leaf: Any) -> bool:
+    return isinstance(leaf, Input) and leaf.min_shape != leaf.max_shape
+
+
+def prepared(module: nn.Module, inputs: list[Any], device: torch.device) -> nn.Module:
+    """The module, or a copy if its weights cannot be traced on this device as they are."""
+    _check_values(module, inputs)
+    if all(weight.device == device and not weight.is_inference() for weight in weights_of(module)):
+        return module
+    with torch.inference_mode(False):
+        return copy.deepcopy(module).to(device)
+
+
+def export(
+    module: nn.Module, examples: Examples, device: torch.device | None, path: Path | None = None
+) -> ExportedProgram:
+    """With a `path` to record in, the model may fix a size that has a range."""
     leaves, spec = pytree.tree_flatten(examples)
     device = device or choose_device(weights_of(module), leaves)
-    _check_values(module, leaves)
-    if any(weight.device != device or weight.is_inference() for weight in weights_of(module)):
-        with torch.inference_mode(False):
-            module = copy.deepcopy(module).to(device)
-    ranged = [leaf for leaf in leaves if isinstance(leaf, Input) and isinstance(leaf.shape, dict)]
+    module = prepared(module, leaves, device)
+    ranged = list(filter(has_range, leaves))
     # Export would make a dynamic size of 1 a constant, so it is traced as 2. If that breaks a
     # relation between the inputs' sizes, try again with the max shapes.
     raised = any(_traced_shape(leaf, False) != leaf.opt_shape for leaf in ranged)
     module = _naming_keywords(module, examples) if ranged else module
-    failure = None
+    kind, failure = Dim.AUTO if path else Dim.DYNAMIC, None
     for largest in (False, True) if raised else (False,):
         shapes: Any = ShapesCollection()
         args, kwargs = pytree.tree_unflatten(
-            [_example(leaf, device, largest, shapes) for leaf in leaves], spec
+            [_example(leaf, device, largest, shapes, kind) for leaf in leaves], spec
         )
         try:
-            program = _trace(module, args, kwargs, shapes if ranged else None)
+            # Export would run under the caller's autocast state without recording it.
+            with (
+                torch.autocast(device.type, enabled=False),
+                (path or Path()).recorded(module, leaves) if ranged else contextlib.nullcontext(),
+            ):
+                program = _trace(module, args, kwargs, shapes if ranged else None)
         except (torch.OutOfMemoryError, RefCompilerError, Warning):
             raise
         except Exception as error:
@@ -99,13 +119,16 @@ def _trace(module: nn.Module, args: Any, kwargs: Any, shapes: Any) -> ExportedPr
             torch.no_grad(),
             torch_compat.unguarded_pooling(),
             state.recorded(module, nodes),
+            module.register_forward_pre_hook(
+                lambda _, *call: records.restored(call), prepend=True, with_kwargs=True
+            ),
         ):
             return torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
 
     # Tracing up to the limit takes minutes, so a graph that turns out long is counted first.
     with contextlib.suppress(LimitError):
         return up_to(limits.MAX_NODES // 10)
-    counting.check_op_count(module, args, kwargs)
+    counting.check_op_count(module, *records.restored((args, kwargs)))
     return up_to(limits.MAX_NODES)
 
 
@@ -164,30 +187,32 @@ def _traced_shape(spec: Input, largest: bool) -> tuple[int, ...]:
     return tuple(size if low == high else max(size, 2) for low, size, high in bounds)
 
 
-def _example(leaf: Any, device: torch.device, largest: bool, shapes: ShapesCollection) -> Any:
+def _example(
+    leaf: Any, device: torch.device, largest: bool, shapes: ShapesCollection, kind: Any
+) -> Any:
     if isinstance(leaf, torch.Tensor):
         # A new object each time: export would merge two inputs that are given the same tensor.
         return leaf.detach().to(device)
     if not isinstance(leaf, Input):
         return leaf
-    fixed = Input(_traced_shape(leaf, largest), dtype=leaf.dtype, tensor_domain=leaf.tensor_domain)
-    tensor = fixed.example_tensor().to(device)
+    tensor = leaf.example_of(_traced_shape(leaf, largest)).to(device)
     setattr(tensor, DRAWN, True)
     shapes[tensor] = {
-        dim: Dim.DYNAMIC(min=low, max=max(high, 3) if low < 2 else high)
+        dim: kind(min=low, max=max(high, 3) if low < 2 else high)
         for dim, (low, high) in enumerate(zip(leaf.min_shape, leaf.max_shape, strict=True))
         if low != high
     }
     return tensor
 
 
+def input_specs(program: ExportedProgram, leaves: list[Any]) -> list[InputSpec]:
+    nodes = graphs.placeholders(program.graph)
+    return [InputSpec.like(x.name, graphs.value(x)) for x in nodes[len(nodes) - len(leaves) :]]
+
+
 def _restore_lower_bounds(program: ExportedProgram, leaves: list[Any]) -> None:
     """Export raises a minimum of 0 or 1 to 2; put back the bounds that were asked for."""
-    user_inputs = graphs.placeholders(program.graph)[
-        len(program.graph_signature.input_specs) - len(leaves) :
-    ]
-    specs = [InputSpec.like(node.name, graphs.value(node)) for node in user_inputs]
-    for symbol, asked in ranges.requested(specs, leaves).items():
+    for symbol, asked in ranges.requested(input_specs(program, leaves), leaves).items():
         traced = program.range_constraints[symbol]
         bounds = ranges.clamp(asked, traced.lower if traced.lower > 2 else 0, traced.upper)
         program.range_constraints[symbol] = ValueRanges(bounds.min, bounds.max)

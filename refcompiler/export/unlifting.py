@@ -9,6 +9,7 @@ from torch.fx import Graph, GraphModule
 
 from refcompiler.errors import ExportError
 from refcompiler.ir import graphs
+from refcompiler.ir.program import IN_STATE_DICT, WEIGHT_NAME
 from refcompiler.torch_compat import codegen_of, is_transform, is_transformed, pytree
 
 _WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
@@ -40,6 +41,8 @@ def from_program(program: ExportedProgram) -> Unlifted:
         if spec.kind in _WEIGHTS:
             with graph.inserting_before(node):
                 weight = graphs.add_constant(graph, weights[spec.target], graphs.value(node))
+            weight.meta[WEIGHT_NAME] = spec.target
+            weight.meta[IN_STATE_DICT] = spec.target in program.state_dict
             node.replace_all_uses_with(weight)
             graph.erase_node(node)
     return Unlifted(
@@ -50,6 +53,9 @@ def from_program(program: ExportedProgram) -> Unlifted:
 def from_module(module: Any) -> Unlifted:
     info = codegen_of(module.graph).pytree_info
     graph = graphs.from_module(module)
+    stored = module.state_dict()
+    for node in graph.find_nodes(op="get_attr"):
+        node.meta.update({WEIGHT_NAME: node.target, IN_STATE_DICT: node.target in stored})
     return Unlifted(graph, info.in_spec, info.out_spec, info.orig_args, module.range_constraints)
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,10 @@ from refcompiler.options import limits
 from refcompiler.torch_compat import FakeTensor, FakeTensorMode, OpOverload, pytree
 
 _higher_order = torch.ops.higher_order
+
+WEIGHT_NAME = "weight_name"  # in the `meta` of a weight's node: its path in the model
+IN_STATE_DICT = "in_state_dict"  # likewise: whether the model's `state_dict()` has it
+PASSED_ON = ("config", "dtype")  # the model's attributes that its compiled module has too
 
 # These concern autograd or the exporter, not the values.
 _DROPPED = {torch_compat.set_grad_enabled, aten._assert_tensor_metadata.default}
@@ -38,6 +42,7 @@ class Program:
     is_whole_model: bool = True
     returns_to_caller: bool = True
     trained_weight: str | None = None  # names one that the caller may expect a gradient for
+    attributes: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # of the model, to keep
 
 
 def warn_of_training(graph: Graph) -> None:

@@ -8,12 +8,10 @@ import sympy
 import torch
 
 from refcompiler.errors import InputError, warn
-from refcompiler.ir import symbols
+from refcompiler.ir import records, symbols
 from refcompiler.torch_compat import pytree
 
 LEAF = pytree.tree_structure(0)
-# Set on a named tuple that a loaded module uses in place of a class that is not imported.
-STANDS_FOR = "stands_for"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,8 +73,27 @@ class Signature:
     ranges: symbols.Ranges
     guards: tuple[sympy.Basic, ...]  # conditions on the sizes that tracing relied on
 
+    def accepts(self, inputs: Sequence[Any]) -> bool:
+        """Whether the graph is valid for inputs of these sizes, whatever their strides."""
+        try:
+            self._check_sizes(inputs)
+        except InputError:
+            return False
+        return True
+
     def check(self, inputs: Sequence[Any]) -> None:
         """Raise `InputError` unless the graph is valid for these flat inputs."""
+        values = self._check_sizes(inputs)
+        for spec, given in zip(self.specs, inputs, strict=True):
+            for dim, wanted in enumerate(spec.strides):
+                if given.shape[dim] > 1 and symbols.evaluate(wanted, values) != given.stride(dim):
+                    raise spec.error(
+                        f"has strides {given.stride()}, but was compiled for {spec.strides}. They "
+                        "decide whether a `reshape` or `contiguous` copies, and so what a write "
+                        "changes. Pass the example's layout, or use ir='torch_compile'"
+                    )
+
+    def _check_sizes(self, inputs: Sequence[Any]) -> dict[sympy.Symbol, int]:
         sizes = [
             (spec, dim, wanted, got)
             for spec, given in zip(self.specs, inputs, strict=True)
@@ -100,14 +117,7 @@ class Signature:
         for guard in self.guards:
             if not holds(guard, values):
                 raise InputError(f"the traced model needs {guard}{_legend(guard, values, places)}")
-        for spec, given in zip(self.specs, inputs, strict=True):
-            for dim, wanted in enumerate(spec.strides):
-                if given.shape[dim] > 1 and symbols.evaluate(wanted, values) != given.stride(dim):
-                    raise spec.error(
-                        f"has strides {given.stride()}, but was compiled for {spec.strides}. They "
-                        "decide whether a `reshape` or `contiguous` copies, and so what a write "
-                        "changes. Pass the example's layout, or use ir='torch_compile'"
-                    )
+        return values
 
 
 def holds(guard: sympy.Basic, values: Mapping[sympy.Symbol, int]) -> bool:
@@ -128,8 +138,15 @@ def _legend(
 class CallStructure:
     """Flattens a call's positional, keyword and nested arguments into the graph's inputs."""
 
-    def __init__(self, spec: pytree.TreeSpec, positional_names: Sequence[str]) -> None:
+    def __init__(
+        self,
+        spec: pytree.TreeSpec,
+        positional_names: Sequence[str],
+        defaults: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`defaults` are those of the model's `forward`. A call may spell one out, or omit it."""
         self.spec, self.positional_names = spec, list(positional_names)
+        self.defaults = dict(defaults or {})
         args, kwargs = pytree.tree_unflatten(range(spec.num_leaves), spec)
         self._positional = len(args)
         self._names = [*positional_names[: len(args)], *kwargs]
@@ -156,21 +173,26 @@ class CallStructure:
 
     def _in_order(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         rest = self._names[len(args) :]
-        if len(args) > self._positional or kwargs.keys() != set(rest):
+        given = {name: self.defaults[name] for name in rest if name in self.defaults} | dict(kwargs)
+        for name in (given.keys() - set(self._names)) & self.defaults.keys():
+            InputSpec(name, fixed=self.defaults[name]).measure(given.pop(name))
+        if len(args) > self._positional or given.keys() != set(rest):
             keywords = [f"{name}=" for name in self._names[self._positional :]]
             wanted = ", ".join([*self._names[: self._positional], *keywords])
             raise InputError(
                 f"expected {len(self._names)} inputs ({wanted}), but got {len(args)} positional"
                 + (f" and the keywords {', '.join(kwargs)}" if kwargs else "")
             )
-        return [*args, *(kwargs[name] for name in rest)]
+        return [*args, *(given[name] for name in rest)]
 
 
 def _leaves(spec: pytree.TreeSpec, nest: Any) -> list[Any]:
     if spec.is_leaf():
         return [nest]
-    if hasattr(spec.context, STANDS_FOR):
-        parts = [getattr(nest, name) for name in spec.context._fields]
+    if hasattr(spec.context, records.STANDS_FOR):
+        is_stand_in = hasattr(nest, records.STANDS_FOR)
+        names = spec.context._fields if is_stand_in else records.fields_of(spec.context)
+        parts = [getattr(nest, name) for name in names]
     else:
         is_dict = spec.type is dict and isinstance(nest, dict)
         if is_dict and list(nest) != spec.context and nest.keys() == set(spec.context):

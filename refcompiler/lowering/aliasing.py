@@ -63,7 +63,7 @@ def pin_strides(signature: Signature, graph: Graph, tracer: SubgraphTracer) -> S
 
     In `x + x.contiguous().relu_()`, the write reaches `x` only if `x` is contiguous.
     """
-    views = list(_deciding_views(graph, tracer))
+    views = list(deciding_views(graph, tracer))
     pending = [node.all_input_nodes[0] for node in views]
     # What was traced as a copy may be a view once a dimension has size 1.
     copied = graphs.value([node.all_input_nodes[0] for node in views if not tracer.viewed(node)])
@@ -83,7 +83,7 @@ def pin_strides(signature: Signature, graph: Graph, tracer: SubgraphTracer) -> S
     return dataclasses.replace(signature, specs=tuple(specs), guards=tuple(guards))
 
 
-def _deciding_views(graph: Graph, tracer: SubgraphTracer) -> Iterator[Node]:
+def deciding_views(graph: Graph, tracer: SubgraphTracer) -> Iterator[Node]:
     """The view-or-copy nodes with a write on one side of them, and a later read on the other."""
     writes = [(node, target) for node in graph.nodes for target in written(node)]
     for node in filter(_is_view_or_copy, graph.nodes if writes else ()):

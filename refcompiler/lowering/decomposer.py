@@ -87,7 +87,7 @@ class Decomposer:
             return [part if index in used else None for index, part in enumerate(result)]
 
         try:
-            parts = _as_convolution(node) or self.tracer.trace(
+            parts = _as_convolution(node) or self.tracer.trace_generally(
                 subgraphs.call(node, decomposed), node.all_input_nodes
             )
         except subgraphs.NarrowsShapes as condition:

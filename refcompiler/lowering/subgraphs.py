@@ -82,6 +82,14 @@ class SubgraphTracer:
             return self.trace(function, inputs, functionalize=True)
         return graph
 
+    def trace_generally(self, function: Callable[..., Any], inputs: Sequence[Node]) -> Graph:
+        """`trace`, for a function in which it does not matter whether a result is a view."""
+        try:
+            return self.trace(function, inputs)
+        except NarrowsShapes:
+            with torch_compat.size_oblivious(True):
+                return self.trace(function, inputs)
+
     def viewed(self, node: Node) -> Node | None:
         """The argument whose memory a node's result shares in eager PyTorch, if any."""
         if graphs.is_getitem(node):

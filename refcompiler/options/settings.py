@@ -26,6 +26,7 @@ class Settings:
     device: torch.device | None = _option(None, parsers.device)
     debug: bool = _option(False)
     freeze_weights: bool = _option(True)
+    max_variants: int = _option(8, parsers.integer(1))
     # Autocast
     enable_autocast: bool = _option(False)
     enabled_precisions: tuple[torch.dtype, ...] = _option(
@@ -109,7 +110,7 @@ class Settings:
 # The options that affect the engine built from a given graph.
 BUILD_OPTIONS = (
     *("truncate_double", "disable_tf32", "use_fp32_acc", "optimization_level", "max_aux_streams"),
-    *("workspace_size", "version_compatible", "hardware_compatible"),
+    *("workspace_size", "version_compatible", "hardware_compatible", "enable_weight_streaming"),
 )
 LOADER = "autocast_calibration_dataloader"
 

@@ -14,6 +14,7 @@ from torch.fx import Graph
 
 from refcompiler.conversion import builder, library
 from refcompiler.conversion.translate import translate
+from refcompiler.conversion.workarounds import kernels
 from refcompiler.errors import TensorRTError, warn
 from refcompiler.ir import graphs, symbols
 from refcompiler.options.settings import Settings
@@ -78,7 +79,7 @@ class BuildPool:
                 warn(f"a stored engine does not fit this GPU, so it is built again: {error}")
                 return self._build(source, None)()
 
-        engine = self._start(lambda: self._load(stored))
+        engine = self._start(lambda: self._load(stored, source))
         return collect
 
     def _build(self, source: Graph, stored: Built | None) -> Callable[[], Segment]:
@@ -96,7 +97,7 @@ class BuildPool:
             with self._on_device():
                 plan = builder.build(translation, self._stop)
             loads = self._on_gpu and not self._stop.is_set()
-            return self._load(Built(translation.bindings, plan)) if loads else plan
+            return self._load(Built(translation.bindings, plan), source) if loads else plan
 
         def collect() -> Segment:
             engine = _result(work)
@@ -115,12 +116,13 @@ class BuildPool:
     def _on_device(self) -> torch.cuda.device:
         return torch.cuda.device(self._device if self._on_gpu else -1)
 
-    def _load(self, built: Built) -> Engine:
+    def _load(self, built: Built, source: Graph) -> Engine:
         if self._settings.version_compatible and not self._library.is_rtx:
             # Such an engine carries its own runtime, whether it was just built or stored.
             with self._library.loading, self._on_device():
                 self._library.runtime.engine_host_code_allowed = True
-        return Engine(self._library, *built, self._device, self._runtime_cache)
+        specialises = kernels.may_specialise(source, self._library)
+        return Engine(self._library, *built, self._device, self._runtime_cache, specialises)
 
     def _on_host(self, graph: Graph) -> Graph:
         """A copy of the graph with its weights copied to the CPU, safe from writes to the model."""

@@ -52,6 +52,7 @@ class Engine:
         plan: Any,
         device: torch.device,
         runtime_cache: RuntimeCache,
+        specialises: bool = True,  # whether kernels are compiled for each new set of shapes
     ) -> None:
         self._library, self._device = library, device
         self._inputs, self._outputs = bindings.inputs, bindings.outputs
@@ -78,8 +79,9 @@ class Engine:
                 runtime_cache.attach(self._config, library)
                 if self._is_dynamic:
                     # The default, LAZY, swaps kernels later, when a CUDA graph may hold the old.
-                    eager = library.trt.DynamicShapesKernelSpecializationStrategy.EAGER
-                    self._config.dynamic_shapes_kernel_specialization_strategy = eager
+                    kinds = library.trt.DynamicShapesKernelSpecializationStrategy
+                    chosen = kinds.EAGER if specialises else kinds.NONE
+                    self._config.dynamic_shapes_kernel_specialization_strategy = chosen
             self.runtime_cache = runtime_cache
             self._latest: _Context | None = self._new_context()
         # TensorRT needs a plain run between a change of shapes and a capture. Each recent set of
@@ -122,7 +124,7 @@ class Engine:
     def time_layers(
         self, inputs: Sequence[torch.Tensor], runs: int
     ) -> list[tuple[str, str, float]]:
-        """Run it `runs` times. Returns a layer's name, metadata and milliseconds for each report."""
+        """Run it `runs` times. Returns each layer's name, metadata and milliseconds in each."""
         trt, times = self._library.trt, []
 
         class Profiler(trt.IProfiler):  # type: ignore[misc,name-defined]

@@ -1,5 +1,6 @@
 """The `nn.Module` that compilation returns."""
 
+import contextlib
 import copy
 import dataclasses
 import itertools
@@ -27,7 +28,8 @@ _MODULE_ATTRIBUTES = vars(nn.Module()).keys() - {"_modules"}  # its hooks, mostl
 class CompiledModule(nn.Module):
     """Checks a call's arguments, runs the segments, and returns what the model would.
 
-    Its children are its segments. It computes no gradients.
+    Its children are its segments, and any variants that it holds for other sizes. It computes no
+    gradients.
     """
 
     def __init__(
@@ -58,6 +60,8 @@ class CompiledModule(nn.Module):
             lock_for = streams.WriteLock if convention.call else streams.shared_write_lock
             self._write_lock = lock_for(self.device)
         self._checked: set[Hashable] = set()
+        self._others: tuple[CompiledModule, ...] = ()
+        self._chosen: dict[Hashable, CompiledModule] = {}  # the other variant for each shape seen
         self._body = body.forward  # a bound method, since a module would become a child
         self.runner = runners.choose(body, convention, settings)
         segments = [child for child in self.children() if isinstance(child, Segment)]
@@ -77,6 +81,22 @@ class CompiledModule(nn.Module):
         """The graph that calls the segments."""
         return self.body.graph
 
+    def variants(self) -> list["CompiledModule"]:
+        """This module, and those that it holds for the sizes that its own graph excludes."""
+        return [self, *self._others]
+
+    def hold(self, others: Sequence["CompiledModule"]) -> None:
+        """Pass calls of other sizes to these modules, which then work on this one's state."""
+        self._others = tuple(other._with_state(self.convention.state) for other in others)
+        for number, other in enumerate(self._others, start=2):
+            other._write_lock = self._write_lock or other._write_lock
+            other.trained_weight = self.trained_weight
+            self.add_module(f"_variant_{number}", other)
+
+    def _with_state(self, state: list[torch.Tensor]) -> "CompiledModule":
+        convention = dataclasses.replace(self.convention, state=state)
+        return CompiledModule(convention, self.body, self.summary, self.precisions, self.settings)
+
     # Hooks still run. This skips only the wrapper that supports `Module.compile`, to save time.
     __call__ = torch_compat.call_module
 
@@ -84,6 +104,8 @@ class CompiledModule(nn.Module):
         convention = self.convention
         assert convention.call is not None
         inputs = convention.call.flatten(args, kwargs)
+        if self._others and (variant := self._choose(inputs)) is not self:
+            return variant.forward(*args, **kwargs)
         key = self.check(inputs)
         if torch_compat.is_transforming():
             raise InputError("a compiled module cannot run under vmap, grad or forward-mode AD")
@@ -102,6 +124,22 @@ class CompiledModule(nn.Module):
             return outputs[0]
         assert convention.out_spec is not None
         return convention.out_spec.unflatten(outputs)
+
+    def _choose(self, inputs: Sequence[Any]) -> "CompiledModule":
+        key = cuda_graphs.shape_key(inputs)
+        with contextlib.suppress(KeyError, TypeError):
+            return self if key in self._checked else self._chosen[key]
+        specs = self.convention.signature.specs
+        shapes = {x.name: tuple(x.measure(given)) for x, given in zip(specs, inputs, strict=True)}
+        for variant in self.variants():
+            if variant.convention.signature.accepts(inputs):
+                if len(self._chosen) >= _MAX_CHECKED_SHAPES:
+                    self._chosen.clear()
+                return self if variant is self else self._chosen.setdefault(key, variant)
+        listed = ", ".join(f"{name!r} of shape {shape}" for name, shape in shapes.items() if shape)
+        raise InputError(
+            f"the module was not compiled for {listed}; refcompiler.explain lists its shapes"
+        )
 
     def check(self, inputs: Sequence[Any]) -> Hashable:
         """Raise `InputError` unless the flat inputs fit, and return a key for their shapes."""
@@ -152,9 +190,8 @@ class CompiledModule(nn.Module):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledModule":
         """The copy has its own state and hooks. It shares the engines, which never change."""
-        state = copy.deepcopy(self.convention.state, memo)
-        convention = dataclasses.replace(self.convention, state=state)
-        twin = CompiledModule(convention, self.body, self.summary, self.precisions, self.settings)
+        twin = self._with_state(copy.deepcopy(self.convention.state, memo))
+        twin.hold(self._others)
         memo[id(self)] = twin
         for name in vars(self).keys() - (vars(twin).keys() - _MODULE_ATTRIBUTES):
             vars(twin)[name] = copy.deepcopy(vars(self)[name], memo)

@@ -82,9 +82,7 @@ def _key(
     # Export numbers its symbols by where they came from, so equal models get equal names.
     facts: dict[str, Any] = {
         "ranges": {str(symbol): bounds for symbol, bounds in sorted(ranges.items(), key=str)},
-        "settings": [
-            getattr(settings, name) for name in (*BUILD_OPTIONS, "enable_weight_streaming")
-        ],
+        "settings": [getattr(settings, name) for name in BUILD_OPTIONS],
         "versions": [_own_source(), engines.library_name(device), torch.version.cuda],
         "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
     }

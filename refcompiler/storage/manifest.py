@@ -15,7 +15,7 @@ from refcompiler.options.settings import BUILD_OPTIONS, Settings
 from refcompiler.partitioning import SupportSummary
 from refcompiler.runtime.convention import CallingConvention
 from refcompiler.runtime.module import CompiledModule
-from refcompiler.storage import blueprint, expressions, nesting, operators, values
+from refcompiler.storage import blueprint, expressions, nesting, operators, template, values
 from refcompiler.storage.container import Blobs
 from refcompiler.storage.graph_reader import GraphReader
 from refcompiler.storage.graph_writer import GraphWriter
@@ -59,6 +59,7 @@ def encode(module: CompiledModule, blobs: Blobs) -> dict[str, Any]:
         "ranges": {expressions.encode(s): list(r) for s, r in convention.signature.ranges.items()},
         "guards": list(map(expressions.encode, convention.signature.guards)),
         "argument_names": convention.call.positional_names,
+        "defaults": values.encode(convention.call.defaults),
         "arguments": nesting.encode(convention.call.spec),
         "results": nesting.encode(convention.out_spec),
         "state": [writer.tensor(buffer, buffer.device) for buffer in convention.state],
@@ -66,6 +67,7 @@ def encode(module: CompiledModule, blobs: Blobs) -> dict[str, Any]:
         "is_capturable": convention.is_capturable,
         "weight_shapes": convention.weight_shapes,
         "blueprint": blueprint.encode(module.body.meta.get(blueprint.KEY)),
+        "template": template.encode(module.body.meta.get(template.KEY), writer),
         "body": writer.module(module.body),
         "epilogue": writer.graph(convention.epilogue),
         "summary": dataclasses.asdict(module.summary),
@@ -101,9 +103,10 @@ def decode(
     names = [typed(name, str) for name in manifest["argument_names"]]
     state = [reader.tensor(x).to(reader.device(x["device"]), copy=True) for x in manifest["state"]]
     missing: list[str] = []
+    defaults = typed(values.decode(manifest.get("defaults")), dict | None)
     convention = CallingConvention(
         Signature(specs, ranges, tuple(map(expressions.decode, manifest["guards"]))),
-        CallStructure(nesting.decode(manifest["arguments"], missing), names),
+        CallStructure(nesting.decode(manifest["arguments"], missing), names, defaults),
         nesting.decode(manifest["results"], missing),
         reader.graph(manifest["epilogue"]),
         state,
@@ -113,6 +116,7 @@ def decode(
     )
     body = graphs.to_module(reader.graph(manifest["body"]))
     body.meta[blueprint.KEY] = blueprint.decode(manifest.get("blueprint"))
+    body.meta[template.KEY] = template.decode(manifest.get("template"), reader)
     settings = dataclasses.replace(_settings(manifest["options"]), device=device)
     summary = _summary(**manifest["summary"])
     return Parts(convention, body, summary, _precisions(manifest), settings, missing)
@@ -137,6 +141,7 @@ def _decode_input(spec: dict[str, Any], reader: GraphReader) -> InputSpec:
 
 
 def _settings(options: dict[str, Any]) -> Settings:
+    options = {"enable_weight_streaming": False, **options}  # the first release had no such option
     given = {name: values.decode(options[name]) for name in (*_OPTIONS, "torch_executed_modules")}
     ops = []
     for name in options["torch_executed_ops"]:

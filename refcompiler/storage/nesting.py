@@ -1,10 +1,11 @@
 """How a call's arguments and results are nested, as JSON. Reading imports no class."""
 
 import collections
-import sys
 from typing import Any
 
-from refcompiler.ir.signature import LEAF, STANDS_FOR
+from refcompiler.ir import records
+from refcompiler.ir.records import STANDS_FOR
+from refcompiler.ir.signature import LEAF
 from refcompiler.options import limits
 from refcompiler.options.parsers import class_name
 from refcompiler.storage import values
@@ -35,9 +36,8 @@ def decode(tree: Any, missing: list[str], depth: int = 0) -> pytree.TreeSpec:
     children = [decode(child, missing, depth + 1) for child in tree["children"]]
     if "fields" in tree:
         fields = tree["fields"]
-        module, _, attribute = name.rpartition(".")
-        found = vars(sys.modules.get(module, collections)).get(attribute)
-        if pytree.is_namedtuple_class(found) and list(found._fields) == fields:  # type: ignore[arg-type,union-attr]
+        found = records.imported(name)
+        if pytree.is_namedtuple_class(found) and list(found._fields) == fields:
             return pytree.TreeSpec(_NAMED_TUPLE, found, children)
     else:
         context = values.decode(tree["context"])
@@ -46,8 +46,8 @@ def decode(tree: Any, missing: list[str], depth: int = 0) -> pytree.TreeSpec:
                 return pytree.TreeSpec(kind, context, children)
         missing.append(name)
         fields = _fields(context, len(children))
-    stand_in = _NAMED_TUPLE("Record", [values.typed(field, str) for field in fields], rename=True)
-    setattr(stand_in, STANDS_FOR, {key: tree[key] for key in tree if key != "children"})
+    head = {key: tree[key] for key in tree if key != "children"}
+    stand_in = records.stand_in([values.typed(field, str) for field in fields], head)
     return pytree.TreeSpec(_NAMED_TUPLE, stand_in, children)
 
 

@@ -29,6 +29,10 @@ class Guarded(Dynamic):
     """A dynamic dimension that ops guard on. Dynamo rejects a fixed range, and may recompile."""
 
 
+class Branching(Guarded):
+    """A dynamic dimension that the model may branch on. Any frontend may compile for each path."""
+
+
 @dataclasses.dataclass(frozen=True, init=False)
 class Random:
     """A tensor argument, drawn afresh for each call.

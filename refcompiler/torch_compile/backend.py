@@ -116,6 +116,6 @@ class _Batches:
 def graphs_run_by(compiled: Any) -> list[CompiledModule] | None:
     """The graphs that a result of `compile` has run; None for any other object."""
     if isinstance(compiled, CompiledModule):
-        return [compiled]
+        return compiled.variants()
     observed = getattr(getattr(compiled, "forward", compiled), "refcompiler_graphs", None)
     return None if observed is None else list(observed)

@@ -14,7 +14,7 @@ from refcompiler.partitioning import partitioner
 from refcompiler.runtime.engine import Engine
 from refcompiler.runtime.module import CompiledModule
 from refcompiler.runtime.segment import Segment
-from refcompiler.storage import blueprint
+from refcompiler.storage import blueprint, template
 from refcompiler.storage.blueprint import Blueprint
 from refcompiler.tuning import placement_rewrites
 
@@ -24,7 +24,7 @@ def compile_like(old: CompiledModule, program: Program) -> CompiledModule:
     engines = [getattr(child, "engine", None) for child in old.children()]
     runtime_cache = next((x.runtime_cache for x in engines if isinstance(x, Engine)), None)
     plan = old.body.meta.get(blueprint.KEY)
-    names = _old_names(plan, program)
+    names = old_names(plan, program)
     settings = dataclasses.replace(old.settings, autocast_rules=(_as_before(old, plan, names),))
     compilation = pipeline.Compilation(program, settings, None, runtime_cache)
     compilation.run(through=pipeline.insert_casts)
@@ -43,11 +43,11 @@ def compile_like(old: CompiledModule, program: Program) -> CompiledModule:
     _check("the segments and their outputs' layouts", _outputs(old), _outputs(new))
     new.settings, new.precisions = old.settings, old.precisions
     new.summary = dataclasses.replace(new.summary, notes=old.summary.notes)
-    new.body.meta[blueprint.KEY] = plan
+    new.body.meta.update({key: old.body.meta.get(key) for key in (blueprint.KEY, template.KEY)})
     return new
 
 
-def _old_names(plan: Blueprint | None, program: Program) -> dict[str, str]:
+def old_names(plan: Blueprint | None, program: Program) -> dict[str, str]:
     """What each node was called before. Strict and non-strict export name nodes differently."""
     if plan is None:
         return {}

@@ -12,7 +12,7 @@ from refcompiler.ir.program import Program
 from refcompiler.options.settings import Settings
 from refcompiler.runtime.module import CompiledModule
 from refcompiler.runtime.runtime_cache import RuntimeCache
-from refcompiler.storage import blueprint
+from refcompiler.storage import blueprint, template
 from refcompiler.tuning import accuracy, budget, placement
 
 
@@ -36,13 +36,15 @@ def _compile(
             "autocast_tolerance needs data to measure on: give autocast_calibration_dataloader, "
             "or example tensors in place of Inputs"
         )
-    # Only `refit` reads a blueprint, and it takes no graph of `torch.compile`'s.
+    # Only `refit` reads these, and it takes no graph of `torch.compile`'s.
     model = blueprint.Blueprint.of(program.graph) if program.call else None
+    weightless = template.Template.of(program.graph) if program.call else None
     planned = pipeline.Compilation(program, settings, data, runtime_cache)
     planned.run(through=pipeline.plan_precisions)
     module = _search(planned, data)
     if model is not None:
         module.body.meta[blueprint.KEY] = dataclasses.replace(model, kept=_kept(planned.plan))
+        module.body.meta[template.KEY] = weightless
     return module
 
 

@@ -65,7 +65,7 @@ def test_refusals(call, message):
 def test_logging_shows_steps_or_hides_warnings(caplog):
     with torch_tensorrt.logging.errors():  # the warning would otherwise be an error here
         build(torch.sin, rows(), sparse_weights=True)
-        assert not caplog.text
+        assert not [x for x in caplog.records if x.name.startswith("refcompiler")]
         with torch_tensorrt.logging.info(), pytest.raises(RefCompilerWarning):
             build(torch.sin, rows(), sparse_weights=True)
     with torch_tensorrt.logging.info():
@@ -81,8 +81,9 @@ def test_refit_module_weights_makes_a_copy_unless_in_place():
     assert_close_at_tf32(compiled(x), old(x))
     assert refit_module_weights(compiled, program, in_place=True) is compiled
     assert_close_at_tf32(compiled(x), new(x))
-    with mock.patch("refcompiler.api.refitting.refit", lambda module, _: module):
-        pytest.warns(RefCompilerWarning, refit_module_weights, compiled, old, [x], None, True)
+    idle = mock.patch("refcompiler.api.refitting.refit", lambda module, _: module)
+    with idle, pytest.warns(RefCompilerWarning, match="differs from the model"):
+        refit_module_weights(compiled, old, [x], None, True)
 
 
 def test_a_mutable_module_follows_its_model(tmp_path):

@@ -111,7 +111,7 @@ def line_of(offset):
 
 @pytest.mark.parametrize("ir", ["dynamo", "torch_compile"])
 def test_time_is_traced_through_fusions_to_source_lines(ir):
-    compiled = build(Head(8, 8), X, ir=ir)
+    compiled = build(Head(8, 8, bias=False), X, ir=ir)
     compiled(X)
     with pytest.raises(RefCompilerError, match="runs on the simulator"):
         refcompiler.profile(compiled, [X])

@@ -179,6 +179,11 @@ WORKAROUNDS = {
         "A deconvolution fails in bfloat16, with a dilation, and in 3-D beside a cast.",
         "Write it as a plain convolution.",
     ),
+    "specialised-groups": Workaround(
+        "For some sizes of a dynamic engine, the kernel that is compiled for a grouped convolution "
+        "gives wrong values or reads out of bounds.",
+        "Run that engine on its general kernels, and compile none for a size.",
+    ),
 }
 
 

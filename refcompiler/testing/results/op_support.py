@@ -10,7 +10,7 @@ from refcompiler.testing.results.report import Entry, is_right
 
 OK, PARTLY, UNKNOWN, UNCLAIMED = "ok", "partly", "?", "unclaimed"
 _BLAMELESS = {OK, UNKNOWN, UNCLAIMED}  # these do not show that an op is missing
-_MODEL_AREAS = ("models", "architectures", "model")
+_MODEL_AREAS = ("models", "architectures", "dynamic-models", "model")
 _USUAL_DTYPES = ("float32", "float16", "bfloat16", "float64", "int64", "int32", "bool")
 # What a case can show of an op, from the least telling to the most.
 _SIGNS = (UNKNOWN, UNCLAIMED, *(x.value for x in list(Outcome)[2:]))

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from refcompiler.testing.adapters import EXPORT, Adapter, Placement
-from refcompiler.testing.cases import Case, Dynamic, Guarded, Random
+from refcompiler.testing.cases import Branching, Case, Dynamic, Guarded, Random
 from refcompiler.testing.oracle.dispatch import dotted
 from refcompiler.testing.outcomes import FellBack, Wrong
 from refcompiler.testing.runner import claims
@@ -33,7 +33,7 @@ def _check_compilations(case: Case, frontend: str, placement: Placement) -> None
     ranges = [size for leaf in case.leaves if isinstance(leaf, Random) for size in leaf.shape]
     has_one = any(isinstance(size, Dynamic) and size.min < 2 for size in ranges)
     allowed = 2 if has_one and frontend != EXPORT else 1
-    guarded = frontend != EXPORT and any(isinstance(size, Guarded) for size in ranges)
+    guarded = any(isinstance(size, Branching if frontend == EXPORT else Guarded) for size in ranges)
     if case.is_dynamic and not guarded and (placement.graphs or 0) > allowed:
         message = f"it compiled {placement.graphs} times for one range of shapes"
         raise Wrong(message, kind="segment", violates=["4.2"])
