@@ -20,6 +20,7 @@ from refcompiler.ir.program import Program, warn_of_training, weight_shapes
 from refcompiler.lowering import (
     aliasing,
     batch_norm,
+    complex_numbers,
     epilogue,
     folding,
     functionalization,
@@ -141,6 +142,10 @@ def drop_unused_random_ops(c: Compilation) -> None:
     folding.drop_unused_random_ops(c.graph)
 
 
+def pair_complex_numbers(c: Compilation) -> None:
+    complex_numbers.lower(c.graph, c.tracer, c.settings)
+
+
 def decompose(c: Compilation) -> None:
     logger.info("lowering %d nodes", len(c.graph.nodes))
     c.graph = Decomposer(c.tracer, c.settings).run(c.graph)
@@ -231,6 +236,7 @@ PASSES: tuple[Pass, ...] = (
     insert_casts,
     split_off_epilogue,
     drop_unused_random_ops,
+    pair_complex_numbers,
     decompose,
     fold_batch_norms,
     fold_constants,

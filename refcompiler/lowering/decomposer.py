@@ -61,7 +61,7 @@ class Decomposer:
             return None
         if support.exclusion(node, self.settings) or not support.refusal(node, self.settings):
             return None
-        if graphs.has_effect(node):
+        if graphs.has_effect(node) or graphs.GLUE in node.meta:
             return None
         if symbols.depends_on_data(graphs.value([node, *node.all_input_nodes])):
             return support.DATA_DEPENDENT
