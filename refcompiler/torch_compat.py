@@ -248,6 +248,19 @@ def unguarded_pooling() -> Iterator[None]:
         _meta_registrations.div_rtn = outer
 
 
+@contextlib.contextmanager
+def wrapping_python_kernels(op: OpOverload, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Replace each kernel that PyTorch has for the op in Python, for tracing, with `wrap(kernel)`."""
+    kernels = dict(op.py_kernels)
+    op.py_kernels.update({key: wrap(kernel) for key, kernel in kernels.items()})
+    op._dispatch_cache.clear()
+    try:
+        yield
+    finally:
+        op.py_kernels.update(kernels)
+        op._dispatch_cache.clear()
+
+
 # Dynamo
 
 DYNAMO_FOLDER = os.path.dirname(eval_frame.__file__)
