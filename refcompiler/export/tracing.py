@@ -16,7 +16,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from refcompiler import torch_compat
 from refcompiler.errors import ExportError, LimitError, OptionError, RefCompilerError, first_line
 from refcompiler.export import counting, ranges, state
-from refcompiler.ir import graphs
+from refcompiler.ir import graphs, recurrence
 from refcompiler.ir.signature import InputSpec
 from refcompiler.options import limits
 from refcompiler.options.inputs import Input
@@ -98,6 +98,7 @@ def _trace(module: nn.Module, args: Any, kwargs: Any, shapes: Any) -> ExportedPr
             torch.inference_mode(False),
             torch.no_grad(),
             torch_compat.unguarded_pooling(),
+            recurrence.any_length(),
             state.recorded(module, nodes),
         ):
             return torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
