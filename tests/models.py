@@ -41,6 +41,11 @@ def ranged(low, opt, high, *rest, **arguments):
     )
 
 
+def reloaded(compiled, folder):
+    refcompiler.save(compiled, folder / "module")
+    return refcompiler.load(folder / "module")
+
+
 def children(module):
     return [name for name, _ in module.named_children()]
 

@@ -56,6 +56,13 @@ def size_times(op, x, *args):
     return x * op(x, *args)
 
 
+def recurrent(gates, op, x):
+    """One layer, over more steps than a backend would unroll."""
+    state, weight = x[:1, 0] / 8, x[0, 0].repeat(gates, 1) / 32
+    initial = [state, state] if gates == 4 else state
+    return op(x[0].repeat(130, 1, 1), initial, [weight, -weight], False, 1, 0, False, False, False)
+
+
 # Keyed by overload or op name. Any other op is called from its schema: `x` for each tensor, and a
 # value from `USUAL` or `_usual` for each other argument that has no default.
 CALLS = {
@@ -77,6 +84,10 @@ CALLS = {
     "addmm": lambda op, x: op(x[0, 0, 0], x[0, 1], x[0, 2]),
     "mm": lambda op, x: op(x[0, 0], x[1, 1]),
     "bmm": lambda op, x: op(x[0], x[1]),
+    "lstm": functools.partial(recurrent, 4),
+    "gru": functools.partial(recurrent, 3),
+    "rnn_tanh": functools.partial(recurrent, 1),
+    "rnn_relu": functools.partial(recurrent, 1),
     "linear": lambda op, x: op(x, x[0, 0]),
     "arange": lambda op, x: op(1, 19, 3, **on(x)) * x,
     "as_strided": lambda op, x: op(x, [3, 5], [7, 2], 1).clone(),

@@ -39,8 +39,11 @@ class Network:
     def shape(self) -> list[Size]:
         return self.result_shapes()[0]
 
-    def add(self, kind: str, *arguments: Any, **attributes: Any) -> Any:
-        """Call `add_<kind>`, passing torch tensors as weights, and set attributes on the layer."""
+    def add(self, kind: str, *arguments: Any, loop: Any = None, **attributes: Any) -> Any:
+        """Call `add_<kind>`, passing torch tensors as weights, and set attributes on the layer.
+
+        The layers on the boundary of a loop are added to that `loop`.
+        """
         stored = []
 
         def unwrap(item: Any) -> Any:
@@ -50,7 +53,7 @@ class Network:
             dtype = self.library.dtypes[item.dtype]
             return self.trt.Weights(dtype, stored[-1].data_ptr(), item.numel())
 
-        layer = getattr(self.definition, f"add_{kind}")(*map(unwrap, arguments))
+        layer = getattr(loop or self.definition, f"add_{kind}")(*map(unwrap, arguments))
         self.library.checked(layer, f"add a {kind} layer")
         if stored:
             self.layer_weights[layer.name] = stored

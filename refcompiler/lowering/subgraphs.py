@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from refcompiler import torch_compat
-from refcompiler.ir import graphs, ops, symbols
+from refcompiler.ir import graphs, ops, recurrence, symbols
 from refcompiler.torch_compat import (
     FakeTensorMode,
     FunctionalTensorMode,
@@ -52,7 +52,7 @@ class SubgraphTracer:
         """Compute on example values, discarding any shape guards that this would add."""
         shape_env = self.fake_mode.shape_env
         quiet = shape_env.suppress_guards() if shape_env else contextlib.nullcontext()
-        with self.fake_mode, enable_python_dispatcher(), quiet:
+        with self.fake_mode, enable_python_dispatcher(), recurrence.any_length(), quiet:
             yield
 
     def trace(

@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, Stateles
 from refcompiler import torch_compat
 from refcompiler.errors import ExportError, first_line
 from refcompiler.export import ranges
-from refcompiler.ir import graphs, symbols
+from refcompiler.ir import graphs, recurrence, symbols
 from refcompiler.ir.program import Program, flatten
 from refcompiler.ir.signature import InputSpec, Signature
 from refcompiler.ir.symbols import Range
@@ -83,6 +83,7 @@ class DynamoGraph:
                 enable_python_dispatcher(),
                 traceback.preserve_node_meta(),
                 torch_compat.unguarded_pooling(),
+                recurrence.any_length(),
             ):
                 # Ops stay as the model has them, unless `vmap` or the like must rewrite them.
                 as_written = not any(torch_compat.is_transform(n.target) for n in nodes)

@@ -85,6 +85,21 @@ def running_sum(net, x):
     return net.layer("cumulative", x, axis, net.trt.CumulativeOperation.SUM, False, False)
 
 
+def looped_sum(kind, backwards):
+    def write(net, x):
+        loop, count = net.definition.add_loop(), net.constant(x.dims[1], torch.int32)
+        net.add("trip_limit", count, net.trt.TripLimit.COUNT, loop=loop)
+        carrier = net.add("recurrence", Value(net, torch.zeros(2, 6, 8)), loop=loop)
+        before = net.output_of(carrier)
+        net.set_input(carrier, 1, before + net.layer("iterator", x, 1, backwards, loop=loop))
+        writer = net.add("loop_output", before, getattr(net.trt.LoopOutput, kind), 1, loop=loop)
+        if kind != "LAST_VALUE":
+            net.set_input(writer, 1, count)
+        return net.output_of(writer)
+
+    return write
+
+
 # Name: how to write the layer, its inputs, and the result that TensorRT's rules give.
 FLOAT_PROBES = {
     "constant": (lambda net, x: x + Value(net, Y.to(x.dtype)), [X], X + Y),
@@ -294,6 +309,9 @@ EXACT_PROBES = {
         F.conv2d(X.round(), KERNEL.round(), torch.arange(6.0), groups=2),
     ),
     "cumulative": (running_sum, [WHOLE], WHOLE.cumsum(0)),
+    "loop-last": (looped_sum("LAST_VALUE", False), [R := X.round()], R.sum(1)),
+    "loop-each": (looped_sum("CONCATENATE", False), [R], R.cumsum(1) - R),
+    "loop-reversed": (looped_sum("REVERSE", True), [R], R.sum(1, True) - R.cumsum(1)),
     "tf32-operands": (
         matmul,
         [torch.full((64, 64), 1 + 2**-12), torch.eye(64)],

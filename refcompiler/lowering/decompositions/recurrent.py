@@ -1,4 +1,4 @@
-"""Recurrent layers, unrolled over a sequence of fixed length."""
+"""Recurrent layers, unrolled over a short sequence of fixed length."""
 
 import functools
 from collections.abc import Callable
@@ -8,12 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from refcompiler.ir import symbols
+from refcompiler.ir import recurrence
 from refcompiler.ir.ops import aten
 from refcompiler.lowering.decompositions.table import decomposes
-
-# Past this many steps, over all layers and directions, the build would take minutes.
-_MAX_STEPS = 512
 
 # One time step: (projected input, projected hidden state, old state) -> new state.
 Cell = Callable[[Tensor, Tensor, list[Tensor]], list[Tensor]]
@@ -43,11 +40,9 @@ def _layers(
     bidirectional: bool,
     batch_first: bool,
 ) -> Any:
+    if not recurrence.is_unrolled(x, layers, bidirectional, batch_first):
+        raise NotImplementedError("it is too long to unroll")
     x, directions = x.transpose(0, 1) if batch_first else x, 1 + bidirectional
-    if symbols.symbols_in(x.shape[0]) or len(x) * layers * directions > _MAX_STEPS:
-        raise NotImplementedError(
-            f"it is unrolled, which takes a fixed {_MAX_STEPS} steps or fewer"
-        )
     initial = [initial] if isinstance(initial, Tensor) else initial
     each, finals = len(weights) // (layers * directions), []
     for layer in range(layers):
@@ -81,5 +76,5 @@ _CELLS: dict[str, Cell] = {
     "rnn_relu": lambda given, kept, _: [(given + kept).relu()],
 }
 for _name, _cell in _CELLS.items():
-    decomposes(getattr(aten, _name).input)(functools.partial(_layers, _cell))
+    decomposes(recurrence.LAYERS[_name])(functools.partial(_layers, _cell))
     decomposes(getattr(aten, f"{_name}_cell").default)(functools.partial(_single, _cell))

@@ -20,7 +20,7 @@ LAYERS: dict[str, LayerModel] = {}
 
 
 def _layer(
-    kind: str, class_name: str, inputs: float = 1, free: str = "", **only: Collection[Any]
+    kind: str, class_name: str, /, inputs: float = 1, free: str = "", **only: Collection[Any]
 ) -> Callable[[Callable[..., Compute]], Callable[..., Compute]]:
     """Register a kind of layer. `LayerModel` explains the arguments."""
 
@@ -76,6 +76,7 @@ def constant(layer: Any, weights: Tensor | None) -> Compute:
     return lambda: shaped
 
 
+@_layer("RECURRENCE", "IRecurrenceLayer", inputs=2)
 @_layer("IDENTITY", "IIdentityLayer")
 @_layer("CAST", "ICastLayer", free="to_type")
 def identity(layer: Any) -> Compute:
@@ -335,6 +336,33 @@ def normalization(layer: Any) -> Compute:
         centred = x.float() - x.float().mean(dims, keepdim=True)
         variance = centred.square().mean(dims, keepdim=True)
         return centred * (variance + epsilon).rsqrt() * scale + bias
+
+    return compute
+
+
+# The layers on a loop's boundary. `interpreter` runs the loop, and says what each is called with.
+
+
+@_layer("TRIP_LIMIT", "ITripLimitLayer", kind=["COUNT"])
+def trip_limit(layer: Any) -> Compute:
+    return int
+
+
+@_layer("ITERATOR", "IIteratorLayer", free="axis reverse")
+def iterator(layer: Any) -> Compute:
+    axis, reverse = layer.axis, layer.reverse
+    return lambda x, turn: x.select(axis, -1 - turn if reverse else turn)
+
+
+@_layer("LOOP_OUTPUT", "ILoopOutputLayer", inputs=2, free="axis kind")
+def loop_output(layer: Any) -> Compute:
+    axis, kind = layer.axis, layer.kind.name
+
+    def compute(turns: list[Tensor], last: Tensor, length: Tensor | None = None) -> Tensor:
+        if kind == "LAST_VALUE":
+            return last
+        require(length is not None and length == len(turns), "padding the turns is not modelled")
+        return torch.stack(turns[::-1] if kind == "REVERSE" else turns, axis)
 
     return compute
 
