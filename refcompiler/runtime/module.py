@@ -60,7 +60,7 @@ class CompiledModule(nn.Module):
         self._checked: set[Hashable] = set()
         self._body = body.forward  # a bound method, since a module would become a child
         self.runner = runners.choose(body, convention, settings)
-        segments = [child for child in self.children() if isinstance(child, Segment)]
+        segments = [child for child in self.modules() if isinstance(child, Segment)]
         self.executor = segments[0].engine.executor if segments else "pytorch"
         # With no PyTorch ops a call has no side effects and cannot fail on its data. It may then
         # start before the weight guard has run, and be thrown away if the weights changed.
