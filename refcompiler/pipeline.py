@@ -13,6 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 from refcompiler import support
 from refcompiler.autocast import casting, planning
 from refcompiler.calibration.batches import Data
+from refcompiler.errors import UnsupportedError
 from refcompiler.ir import graphs
 from refcompiler.ir.functional import FunctionalGraph
 from refcompiler.ir.precision_report import PrecisionReport
@@ -20,6 +21,7 @@ from refcompiler.ir.program import Program, warn_of_training, weight_shapes
 from refcompiler.lowering import (
     aliasing,
     batch_norm,
+    bodies,
     complex_numbers,
     epilogue,
     folding,
@@ -37,7 +39,7 @@ from refcompiler.runtime.convention import CallingConvention
 from refcompiler.runtime.isolation import FaultFinder
 from refcompiler.runtime.module import CompiledModule
 from refcompiler.runtime.runtime_cache import RuntimeCache, runtime_cache_for
-from refcompiler.runtime.segment import Built, Segment
+from refcompiler.runtime.segment import Built, segments_of
 from refcompiler.storage import cache
 
 logger = logging.getLogger(__name__)
@@ -159,6 +161,21 @@ def fold_constants(c: Compilation) -> None:
     folding.fold_constants(c.graph)
 
 
+def lower_bodies(c: Compilation) -> None:
+    """Send each branch and loop body through these same passes, up to `partition`."""
+
+    def passes(body: Graph) -> Graph:
+        program = dataclasses.replace(c.program, graph=body, call=None, is_whole_model=False)
+        inner = Compilation(program, settings, None, c.runtime_cache).run(through=hoist_sizes)
+        if inner.functional.updated:
+            raise UnsupportedError("a branch or a loop's body writes to one of its operands")
+        epilogue.rejoin(inner.graph, inner.epilogue)
+        return inner.graph
+
+    settings = dataclasses.replace(c.settings, enable_autocast=False)
+    bodies.lower(c.graph, settings, passes)
+
+
 def copy_aliased_outputs(c: Compilation) -> None:
     epilogue.unshare_outputs(c.graph)
 
@@ -189,13 +206,13 @@ def build_engines(c: Compilation) -> None:
         reused = {name: kept[group] for name, group in groups.items() if group in kept}
         runtime_cache, stored = found or (c.runtime_cache, reused)
         failures = assembly.try_segments(body, c.summary, ranges, c.settings, runtime_cache, stored)
-        segments = {name: x for name, x in body.named_children() if isinstance(x, Segment)}
+        segments = segments_of(body)
         if not finder.pin_causes(failures):
             break
         kept.update({groups[name]: segment.built() for name, segment in segments.items()})
         partition(c)
     finder.report()
-    c.summary = assembly.leave_to_pytorch(body, c.summary, failures)
+    c.summary = assembly.leave_to_pytorch(c.summary, failures)
     if found is None and not failures:
         entry.write(body)
     if c.program.call is None:
@@ -240,6 +257,7 @@ PASSES: tuple[Pass, ...] = (
     decompose,
     fold_batch_norms,
     fold_constants,
+    lower_bodies,
     copy_aliased_outputs,
     hoist_sizes,  # measured placement forks after this, to try other partitions
     partition,

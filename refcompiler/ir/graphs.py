@@ -21,6 +21,7 @@ from refcompiler.options.parsers import class_name
 from refcompiler.torch_compat import FakeTensor, OpOverload, pytree, schema
 
 ATTRIBUTE = "attribute"  # the tensor or module that a get_attr or call_module node stands for
+BODY = "body"  # the lowered graph of the branch or loop body that a get_attr node stands for
 GLUE = "glue"  # set on size arithmetic and output copies, which belong to no segment
 PINNED = "pinned"  # why the node must run in PyTorch as it stands
 PLACED = "placed"  # set on a supported node that measured placement moves to PyTorch

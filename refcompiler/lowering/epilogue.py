@@ -62,6 +62,16 @@ def split_off(body: Graph, updated: list[int], tracer: SubgraphTracer) -> Graph:
     return tail
 
 
+def rejoin(body: Graph, tail: Graph) -> None:
+    """Undo `split_off`, for a graph that writes to nothing and has no caller to run its epilogue."""
+    output, before = body.output_node(), set(body.nodes)
+    with body.inserting_before(output):
+        inputs = [*graphs.placeholders(body), *graphs.outputs(body)]
+        output.args = (graphs.inline(body, tail, inputs),)
+    for node in set(body.nodes) - before:
+        node.meta[graphs.GLUE] = True
+
+
 def unshare_outputs(body: Graph) -> None:
     """Clone each output that lowering left aliasing an input, a constant or another output."""
     output = body.output_node()

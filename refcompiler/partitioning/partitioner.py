@@ -1,8 +1,9 @@
 """Decides where each node runs, and records why."""
 
 import dataclasses
+import itertools
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from torch.fx import Graph, GraphModule, Node
 
@@ -51,7 +52,11 @@ def fallback(node: Node, reason: str) -> tuple[str, str, str]:
     return graphs.op_name(node), graphs.place(node), reason
 
 
-def partition(graph: Graph, settings: Settings) -> tuple[GraphModule, SupportSummary]:
+def partition(
+    graph: Graph, settings: Settings, numbers: Iterator[int] | None = None
+) -> tuple[GraphModule, SupportSummary]:
+    """The graphs of branches and loop bodies are partitioned too, and draw on the same `numbers`."""
+    numbers = numbers or itertools.count()
     nodes = [node for node in graph.nodes if _is_call(node)]
     reasons = {node: why for node in nodes if (why := support.refusal(node, settings))}
     if settings.require_full_compilation and reasons and not settings.dryrun:
@@ -89,9 +94,17 @@ def partition(graph: Graph, settings: Settings) -> tuple[GraphModule, SupportSum
             for piece in (grouping.cut_long_chains(group) if group[0] in accelerated else [group])
         ]
 
-    segments = {}
+    own, segments = list(itertools.islice(numbers, len(groups))), {}
+    inner = []
+    for node in graph.find_nodes(op="get_attr"):
+        if graphs.BODY in node.meta:
+            node.meta[graphs.ATTRIBUTE], summary = partition(
+                node.meta[graphs.BODY], settings, numbers
+            )
+            inner.append(summary)
 
-    def name(index: int, group: Sequence[Node]) -> str:
+    def name(position: int, group: Sequence[Node]) -> str:
+        index = own[position]
         if group[0] not in accelerated:
             return f"{IN_PYTORCH}{index}"
         segments[f"{ACCELERATED}{index}"] = dict(Counter(map(graphs.op_name, operations(group))))
@@ -99,6 +112,9 @@ def partition(graph: Graph, settings: Settings) -> tuple[GraphModule, SupportSum
 
     module = outline(graph, groups, waits, name)
     left = [fallback(node, reasons[node]) for node in operations(nodes) if node in reasons]
+    for summary in inner:
+        segments.update(summary.segments)
+        left += summary.fallbacks
     return module, SupportSummary(segments, left)
 
 

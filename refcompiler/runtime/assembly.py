@@ -29,11 +29,13 @@ def build_segments(
 ) -> SupportSummary:
     """Build the segments in place. The returned summary lists any that failed as fallbacks."""
     failures = try_segments(body, summary, ranges, settings, runtime_cache, stored)
-    return leave_to_pytorch(body, summary, failures)
+    return leave_to_pytorch(summary, failures)
 
 
 def segment_calls(body: GraphModule, summary: SupportSummary) -> list[Node]:
-    calls = body.graph.find_nodes(op="call_module", sort=True)
+    """The calls to segments, with those in branches and loops."""
+    parts = [part.graph for part in body.modules() if isinstance(part, GraphModule)]
+    calls = [call for part in parts for call in part.find_nodes(op="call_module", sort=True)]
     return [call for call in calls if call.target in summary.segments]
 
 
@@ -58,7 +60,7 @@ def try_segments(
             verb = "loading" if call.target in stored else "building"
             logger.info("%s engine %d of %d", verb, number, len(calls))
             try:
-                setattr(body, str(call.target), pending.pop(call)())
+                setattr(call.graph.owning_module, str(call.target), pending.pop(call)())
                 del call.meta[graphs.ATTRIBUTE]
             except TensorRTError as error:
                 if settings.pass_through_build_failures or settings.require_full_compilation:
@@ -67,16 +69,15 @@ def try_segments(
     return failures
 
 
-def leave_to_pytorch(
-    body: GraphModule, summary: SupportSummary, failures: Mapping[Node, str]
-) -> SupportSummary:
+def leave_to_pytorch(summary: SupportSummary, failures: Mapping[Node, str]) -> SupportSummary:
     segments, fallbacks = dict(summary.segments), list(summary.fallbacks)
     for call, error in failures.items():
         name = str(call.target)
         warn(f"segment {name} runs in PyTorch instead: {error}")
         nodes = partitioner.operations(call.meta[graphs.ATTRIBUTE].graph.nodes)
         call.target = renamed = name.replace(partitioner.ACCELERATED, partitioner.IN_PYTORCH)
-        torch_compat.rename_child(body, name, renamed)
+        assert call.graph.owning_module is not None
+        torch_compat.rename_child(call.graph.owning_module, name, renamed)
         fallbacks += [partitioner.fallback(node, "its segment failed to build") for node in nodes]
         del segments[name]
     return dataclasses.replace(summary, segments=segments, fallbacks=fallbacks)
@@ -88,7 +89,8 @@ def prepare_for_pytorch(module: GraphModule) -> None:
         if not isinstance(part, GraphModule):
             continue
         for node in part.graph.nodes:
-            node.meta.pop(graphs.GROUP, None)  # it would keep the lowered graph's weights alive
+            for key in (graphs.GROUP, graphs.BODY):  # they keep the lowered graph's weights alive
+                node.meta.pop(key, None)
             # A caller's strides, or an engine's, need not be those that were traced.
             if node.target in ops.NEEDS_TRACED_STRIDES:
                 node.target = aten.reshape.default

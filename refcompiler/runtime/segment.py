@@ -66,3 +66,9 @@ class Segment(nn.Module):
 
     def extra_repr(self) -> str:
         return f"executor={self.engine.executor}"
+
+
+def segments_of(module: nn.Module) -> dict[str, Segment]:
+    """A module's segments by name, with those in its branches and loops. No two share a name."""
+    parts = module.named_modules()
+    return {path.rpartition(".")[2]: part for path, part in parts if isinstance(part, Segment)}

@@ -17,6 +17,7 @@ from refcompiler.files import PACKAGE, SCRATCH_PREFIX
 from refcompiler.ir import graphs, symbols
 from refcompiler.options.settings import BUILD_OPTIONS, Settings
 from refcompiler.partitioning import SupportSummary
+from refcompiler.runtime import assembly
 from refcompiler.runtime.runtime_cache import RuntimeCache
 from refcompiler.runtime.segment import Built
 from refcompiler.storage import container, engines
@@ -88,8 +89,8 @@ def _key(
         "versions": [_own_source(), engines.library_name(device), torch.version.cuda],
         "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
     }
-    for name in summary.segments:
-        graph = getattr(body, name).graph
+    for call in assembly.segment_calls(body, summary):
+        name, graph = str(call.target), call.meta[graphs.ATTRIBUTE].graph
         for node in graph.nodes:
             convert = getattr(registry.CONVERTERS.get(node.target), "convert", None)
             home = getattr(getattr(convert, "func", convert), "__module__", None) or ""

@@ -9,7 +9,7 @@ from refcompiler.conversion import library
 from refcompiler.conversion.translate import Bindings, InputBinding, OutputBinding
 from refcompiler.runtime.engine import Engine
 from refcompiler.runtime.runtime_cache import RuntimeCache
-from refcompiler.runtime.segment import Built, Segment
+from refcompiler.runtime.segment import Built, segments_of
 from refcompiler.storage import values
 from refcompiler.storage.container import Blobs
 from refcompiler.storage.values import typed
@@ -21,18 +21,15 @@ def library_name(device: torch.device) -> str:
 
 def encode(body: GraphModule, blobs: Blobs) -> dict[str, Any]:
     plans, runtime_cache = {}, None
-    for name, segment in body.named_children():
-        if isinstance(segment, Segment):
-            bindings, plan = segment.built()
-            plans[name] = {
-                "inputs": [values.encode(vars(each)) for each in bindings.inputs],
-                "outputs": [values.encode(vars(each)) for each in bindings.outputs],
-                "is_dynamic": bindings.is_dynamic,
-                "blob": blobs.add(plan),
-            }
-            runtime_cache = (
-                segment.engine.runtime_cache if isinstance(segment.engine, Engine) else None
-            )
+    for name, segment in segments_of(body).items():
+        bindings, plan = segment.built()
+        plans[name] = {
+            "inputs": [values.encode(vars(each)) for each in bindings.inputs],
+            "outputs": [values.encode(vars(each)) for each in bindings.outputs],
+            "is_dynamic": bindings.is_dynamic,
+            "blob": blobs.add(plan),
+        }
+        runtime_cache = segment.engine.runtime_cache if isinstance(segment.engine, Engine) else None
     compiled = runtime_cache and runtime_cache.serialize()
     return {"plans": plans, "kernels": None if compiled is None else blobs.add(compiled)}
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from refcompiler.errors import StorageError
+from refcompiler.ir import control_flow
 from refcompiler.torch_compat import OpOverload, has_kernel
 
 _ON_SIZES = {
@@ -28,6 +29,7 @@ _FUNCTIONS: dict[str, Any] = {
     }.items()
     for name in names.split()
 } | {"builtins:round": round}
+_FUNCTIONS |= {f"control_flow:{x.__name__}": x for x in control_flow.FUNCTIONS.values()}
 _NAMES = {function: name for name, function in _FUNCTIONS.items()}
 _BUILT_IN = ("aten", "prims")
 _TOUCH_FILES = ("from_file", "save")

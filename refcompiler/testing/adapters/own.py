@@ -12,7 +12,9 @@ from refcompiler import pipeline
 from refcompiler.conversion import library
 from refcompiler.conversion.translate import translate
 from refcompiler.export.exported import capture
+from refcompiler.ir import graphs
 from refcompiler.options.settings import LOADER, Settings
+from refcompiler.runtime import assembly
 from refcompiler.runtime.build_pool import SIMULATOR_WARNING
 from refcompiler.testing.adapters import (
     EXPORT,
@@ -96,8 +98,8 @@ class RefCompiler(Adapter):
         compilation.run(through=pipeline.partition)
         yield "lowering and partitioning"
         loaded = library.load(program.device.type == "cuda")
-        for name in compilation.summary.segments:
-            segment = getattr(compilation.partitioned, name).graph
+        for call in assembly.segment_calls(compilation.partitioned, compilation.summary):
+            segment = call.meta[graphs.ATTRIBUTE].graph
             translate(segment, program.signature.ranges, loaded, compilation.settings)
         yield "conversion"
 
