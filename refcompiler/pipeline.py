@@ -23,6 +23,7 @@ from refcompiler.lowering import (
     batch_norm,
     bodies,
     complex_numbers,
+    counts,
     epilogue,
     folding,
     functionalization,
@@ -148,6 +149,10 @@ def pair_complex_numbers(c: Compilation) -> None:
     complex_numbers.lower(c.graph, c.tracer, c.settings)
 
 
+def bound_counts(c: Compilation) -> None:
+    counts.mark(c.graph)
+
+
 def decompose(c: Compilation) -> None:
     logger.info("lowering %d nodes", len(c.graph.nodes))
     c.graph = Decomposer(c.tracer, c.settings).run(c.graph)
@@ -182,6 +187,7 @@ def copy_aliased_outputs(c: Compilation) -> None:
 
 def hoist_sizes(c: Compilation) -> None:
     sizes.hoist(c.graph)
+    sizes.hoist_counts(c.graph)
 
 
 def partition(c: Compilation) -> None:
@@ -254,6 +260,7 @@ PASSES: tuple[Pass, ...] = (
     split_off_epilogue,
     drop_unused_random_ops,
     pair_complex_numbers,
+    bound_counts,
     decompose,
     fold_batch_norms,
     fold_constants,

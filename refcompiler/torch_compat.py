@@ -221,6 +221,11 @@ def pytree_children(container: Any) -> list[Any]:
 assume = torch._check  # records that a condition on symbolic sizes holds
 
 
+def bound_from_above(size: torch.SymInt, most: int) -> None:
+    """Record an upper bound for a size that is one symbol. Unlike `assume`, it adds no assertion."""
+    size.node.shape_env.constrain_symbol_range(size.node.expr, 0, most)
+
+
 def original_expression(size: torch.SymInt) -> Any:
     """A size's SymPy expression, before any symbol in it was replaced by an equal one."""
     return size.node._expr

@@ -50,6 +50,7 @@ class Bindings:
     inputs: list[InputBinding]
     outputs: list[OutputBinding]
     is_dynamic: bool
+    has_counts: bool = False  # some of its sizes depend on data, and so change from call to call
     # What `places_in` says of the graph. It is not stored with an engine.
     places: Mapping[str, str] = dataclasses.field(default_factory=dict, compare=False)
 
@@ -78,7 +79,8 @@ def translate(
     arguments, results = graphs.placeholders(graph), graphs.outputs(graph)
     input_names = names[: len(arguments)] or [f"input{i}" for i in range(len(arguments))]
     output_names = names[len(arguments) :] or [f"output{i}" for i in range(len(results))]
-    values, inputs = _add_inputs(net, sizes, arguments, input_names, ranges)
+    counts = symbols.count_ranges(graphs.value(arguments))
+    values, inputs = _add_inputs(net, sizes, arguments, input_names, {**ranges, **counts})
     owners: list[Node] = []  # the node that each layer was added for
 
     def claim_layers(node: Node) -> None:
@@ -107,7 +109,7 @@ def translate(
         claim_layers(node.all_input_nodes[0] if graphs.is_getitem(node) else node)
     _name_layers(net, owners)
     is_dynamic = bool(symbols.symbols_in(graphs.value(arguments)))
-    return Translation(net, Bindings(inputs, outputs, is_dynamic, places_in(graph)))
+    return Translation(net, Bindings(inputs, outputs, is_dynamic, bool(counts), places_in(graph)))
 
 
 def _name_layers(net: Network, owners: Sequence[Node]) -> None:

@@ -22,6 +22,7 @@ from refcompiler.torch_compat import FakeTensor, OpOverload, pytree, schema
 
 ATTRIBUTE = "attribute"  # the tensor or module that a get_attr or call_module node stands for
 BODY = "body"  # the lowered graph of the branch or loop body that a get_attr node stands for
+COUNTED = "counted"  # set on a node whose data-dependent sizes an engine can take
 GLUE = "glue"  # set on size arithmetic and output copies, which belong to no segment
 PINNED = "pinned"  # why the node must run in PyTorch as it stands
 PLACED = "placed"  # set on a supported node that measured placement moves to PyTorch
@@ -83,6 +84,11 @@ def is_size(node: Node) -> bool:
     return isinstance(example, (*symbols.SYMBOLIC, int, float)) and not symbols.depends_on_data(
         example
     )
+
+
+def counts_of(node: Node) -> set[Any]:
+    """The symbols that depend on data, in the sizes of a node's operands and results."""
+    return symbols.counts_in(value([node, *node.all_input_nodes]))
 
 
 def used_results(node: Node) -> set[int] | None:

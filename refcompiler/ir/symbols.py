@@ -43,6 +43,10 @@ def largest(size: int | torch.SymInt) -> float:
     return int(bound) if bound.is_Integer else math.inf
 
 
+def most_elements(tensor: torch.Tensor) -> float:
+    return math.prod(map(largest, tensor.shape))
+
+
 def can_overflow(size: Any) -> bool:
     """Whether a size, or a symbol in it, can pass `MAX_SIZE`. One with no bound is given one."""
     if not isinstance(size, SYMBOLIC):
@@ -77,6 +81,23 @@ def symbols_in(values: Any) -> set[sympy.Symbol]:
 def depends_on_data(values: Any) -> bool:
     """Whether any size in the values is known only once the graph has run."""
     return any(free_unbacked_symbols(found) for found in expressions_in(values))
+
+
+def counts_in(values: Any) -> set[sympy.Symbol]:
+    """The symbols in the values' sizes that depend on data, such as how many `nonzero` finds."""
+    return {symbol for found in expressions_in(values) for symbol in free_unbacked_symbols(found)}
+
+
+def count_ranges(values: Any) -> dict[sympy.Symbol, Range]:
+    """The range that an engine is built for, for each count. It leaves out 0."""
+    found = {}
+    for value in pytree.tree_leaves(values):
+        for size in value.shape if isinstance(value, torch.Tensor) else [value]:
+            for count in sorted(counts_in(size), key=str):
+                bounds = size.node.shape_env.bound_sympy(count)
+                low, high = int(max(bounds.lower, 1)), int(bounds.upper)
+                found[count] = Range(low, math.isqrt(low * high), high)
+    return found
 
 
 def linear_form(size: sympy.Basic) -> tuple[sympy.Symbol, int, int] | None:

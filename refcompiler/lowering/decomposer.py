@@ -8,12 +8,13 @@ import logging
 from collections.abc import Hashable
 from typing import Any
 
+import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from refcompiler import support, torch_compat
 from refcompiler.errors import first_line
-from refcompiler.ir import graphs, ops, symbols
+from refcompiler.ir import graphs, ops
 from refcompiler.ir.ops import aten
 from refcompiler.lowering import folding, strides, subgraphs
 from refcompiler.lowering.decompositions.table import decompositions
@@ -63,7 +64,7 @@ class Decomposer:
             return None
         if graphs.has_effect(node) or graphs.GLUE in node.meta:
             return None
-        if symbols.depends_on_data(graphs.value([node, *node.all_input_nodes])):
+        if graphs.counts_of(node) and graphs.COUNTED not in node.meta:
             return support.DATA_DEPENDENT
         used = graphs.used_results(node)
         key = (subgraphs.signature(node), frozenset(used or ()))
@@ -97,9 +98,13 @@ class Decomposer:
         except Exception as error:
             logger.debug("decomposing %s failed", graphs.describe(node), exc_info=True)
             return f"its decomposition failed with {first_line(error)}"
+        if counts := graphs.counts_of(node):
+            for part in parts.nodes:
+                if graphs.counts_of(part) <= counts:
+                    part.meta[graphs.COUNTED] = True
         parts = self.run(parts)
         for part in parts.nodes:
-            if part.op != "call_function" or graphs.is_size(part):
+            if part.op != "call_function" or graphs.is_size(part) or _is_count(part):
                 continue
             excluded = self.settings.torch_executed_ops.intersection(
                 support.overloads(part.all_input_nodes[0] if graphs.is_getitem(part) else part)
@@ -119,6 +124,10 @@ class Decomposer:
             before = [before[index] for index in sorted(used)]
         dtypes = [[t.dtype for t in graphs.tensors_in(values)] for values in (before, after)]
         return dtypes[0] == dtypes[1]
+
+
+def _is_count(node: Node) -> bool:
+    return graphs.COUNTED in node.meta and isinstance(graphs.value(node), torch.SymInt)
 
 
 def _as_convolution(node: Node) -> Graph | None:

@@ -35,6 +35,11 @@ def dependencies(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
             barrier, since = node, []
         else:
             since.append(node)
+    readers = {node.meta[graphs.SYMBOL]: node for node in nodes if graphs.SYMBOL in node.meta}
+    for node in nodes:
+        if graphs.COUNTED in node.meta:  # its engine may be passed a count that no operand shows
+            counts = graphs.counts_of(node) & readers.keys()
+            found[node] += [readers[x] for x in counts if readers[x] < node]
     for earlier, later in itertools.pairwise(filter(graphs.has_effect, nodes)):
         found[later].append(earlier)
     return found
@@ -87,6 +92,33 @@ def cut_long_chains(group: Sequence[Node]) -> list[list[Node]]:
         source = node.all_input_nodes[0] if graphs.is_getitem(node) else node
         piece_of[node] = piece_of.get(source, pieces[-1])
         piece_of[node].append(node)
+    return pieces
+
+
+def cut_by_counts(group: Sequence[Node], waits: Dependencies) -> list[list[Node]]:
+    """Cut a group, which is in running order, into pieces whose sizes depend on the same counts.
+
+    A count of 0 keeps an engine from running. That must not affect other work, such as the other
+    experts of a mixture. A node with no count goes with one only if it lies between two uses of it.
+    """
+    if not any(graphs.COUNTED in node.meta for node in group):
+        return [list(group)]
+    own = {node: frozenset(graphs.counts_of(node)) for node in group}
+    above, below = dict(own), dict(own)
+    for node in group:
+        above[node] = own[node].union(*(above.get(x, ()) for x in node.all_input_nodes))
+    for node in reversed(group):
+        below[node] = own[node].union(*(below.get(x, ()) for x in node.users))
+    keys = {node: own[node] or above[node] & below[node] for node in group}
+    pieces = []
+    while keys:
+        key, piece = next(iter(keys.values())), []
+        for node in list(keys):
+            is_ready = keys.keys().isdisjoint(waits[node])
+            if is_ready and (keys[node] == key or graphs.is_getitem(node)):
+                piece.append(node)
+                del keys[node]
+        pieces.append(piece)
     return pieces
 
 

@@ -89,11 +89,14 @@ def _extract(
     # An engine reads symbolic sizes from its inputs' shapes. Any others become extra inputs.
     shown = set(symbols.expressions_in(graphs.value(inputs)))
     needed = symbols.symbols_in(graphs.value([*inputs, *group]))
-    inputs += [node for symbol, node in symbol_nodes.items() if symbol in needed - shown]
+    if any(graphs.COUNTED not in node.meta and graphs.counts_of(node) for node in group):
+        needed -= symbols.counts_in(graphs.value(list(group)))  # no engine: it may find them itself
+    wanted = [node for symbol, node in symbol_nodes.items() if symbol in needed - shown]
+    inputs += [node for node in wanted if node not in members]
     graph = Graph()
     copies = {node: graphs.add_placeholder(graph, node) for node in inputs}
     for node in [*(n for n in outside if n.op == "get_attr"), *group]:
         copies[node] = graph.node_copy(node, copies.__getitem__)
-    results = [node for node in group if not members.issuperset(node.users)]
+    results = [node for node in group if graphs.SYMBOL in node.meta or node.users.keys() - members]
     graph.output(tuple(copies[node] for node in results))
     return graphs.to_module(graph), inputs, results

@@ -68,7 +68,16 @@ def partition(
     waits = grouping.dependencies(nodes)
     accelerated = set(nodes) - reasons.keys()
     fast = settings.use_fast_partitioner
-    groups = (grouping.alternating_runs if fast else grouping.largest_groups)(waits, accelerated)
+
+    def grouped() -> list[list[Node]]:
+        found = (grouping.alternating_runs if fast else grouping.largest_groups)(waits, accelerated)
+        return [
+            piece
+            for run in found
+            for piece in (grouping.cut_by_counts(run, waits) if run[0] in accelerated else [run])
+        ]
+
+    groups = grouped()
     least = 0 if settings.require_full_compilation else settings.min_block_size
     for group in groups:
         size = len(operations(group))
@@ -81,10 +90,8 @@ def partition(
     placed = [node for node in nodes if graphs.PLACED in node.meta and node in accelerated]
     accelerated.difference_update(placed)
     reasons.update(dict.fromkeys(placed, MEASURED))
-    if fast:
-        groups = grouping.alternating_runs(waits, accelerated)
-    elif placed:
-        groups = grouping.largest_groups(waits, accelerated)
+    if fast or placed:
+        groups = grouped()
     else:
         groups = [group for group in groups if group[0] in accelerated]
     if not settings.require_full_compilation:

@@ -78,8 +78,10 @@ class Engine:
                 runtime_cache.attach(self._config, library)
                 if self._is_dynamic:
                     # The default, LAZY, swaps kernels later, when a CUDA graph may hold the old.
-                    eager = library.trt.DynamicShapesKernelSpecializationStrategy.EAGER
-                    self._config.dynamic_shapes_kernel_specialization_strategy = eager
+                    # EAGER compiles for each new shape, which a count would bring on most calls.
+                    kinds = library.trt.DynamicShapesKernelSpecializationStrategy
+                    kind = kinds.NONE if bindings.has_counts else kinds.EAGER
+                    self._config.dynamic_shapes_kernel_specialization_strategy = kind
             self.runtime_cache = runtime_cache
             self._latest: _Context | None = self._new_context()
         # TensorRT needs a plain run between a change of shapes and a capture. Each recent set of

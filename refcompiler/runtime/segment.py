@@ -8,6 +8,7 @@ from torch import nn
 from torch.fx import Graph
 
 from refcompiler.conversion.translate import Bindings
+from refcompiler.runtime.bypass import Bypass
 from refcompiler.runtime.cuda_graphs import CudaGraphCache
 from refcompiler.runtime.engine import Engine
 from refcompiler.runtime.simulator.interpreter import Simulator
@@ -29,6 +30,7 @@ class Segment(nn.Module):
         self.bindings, self.engine, self._device = bindings, engine, device
         self.is_small = isinstance(engine, Engine) and engine.is_small
         self._cuda_graphs: CudaGraphCache | None = None
+        self._bypass = Bypass(source, device) if bindings.has_counts else None
         self._returns_as_is = all(
             binding.restore is None and binding.dtype == binding.returned_dtype
             for binding in bindings.outputs
@@ -39,13 +41,15 @@ class Segment(nn.Module):
 
     def use_cuda_graphs(self) -> None:
         """Give this segment its own CUDA graphs, for a model that cannot be captured whole."""
-        if not self.is_small:
+        if not self.is_small and self._bypass is None:
             self._cuda_graphs = CudaGraphCache(lambda *args: self.run(args), self._device)
 
     def forward(self, *args: Any) -> Sequence[torch.Tensor]:
         return self.run(args) if self._cuda_graphs is None else self._cuda_graphs(*args)
 
     def run(self, args: Sequence[Any]) -> Sequence[torch.Tensor]:
+        if self._bypass is not None and (results := self._bypass(args)) is not None:
+            return results
         inputs = []
         for binding in self.bindings.inputs:
             x = args[binding.argument]

@@ -27,6 +27,7 @@ def encode(body: GraphModule, blobs: Blobs) -> dict[str, Any]:
             "inputs": [values.encode(vars(each)) for each in bindings.inputs],
             "outputs": [values.encode(vars(each)) for each in bindings.outputs],
             "is_dynamic": bindings.is_dynamic,
+            "has_counts": bindings.has_counts,
             "blob": blobs.add(plan),
         }
         runtime_cache = segment.engine.runtime_cache if isinstance(segment.engine, Engine) else None
@@ -41,6 +42,7 @@ def decode(record: dict[str, Any], blobs: Blobs) -> tuple[RuntimeCache, dict[str
             [InputBinding(**values.decode(each)) for each in plan["inputs"]],
             [OutputBinding(**values.decode(each)) for each in plan["outputs"]],
             typed(plan["is_dynamic"], bool),
+            typed(plan.get("has_counts", False), bool),
         )
         stored[name] = Built(bindings, blobs.by_name[plan["blob"]])
     runtime_cache = record["kernels"]

@@ -24,8 +24,10 @@ _MAX_BITS = 1 << 14
 
 
 def symbol(name: str) -> sympy.Symbol:
-    if not re.fullmatch(r"s\d{1,20}", name, re.ASCII):
+    if not re.fullmatch(r"[su]\d{1,20}", name, re.ASCII):
         raise ValueError(f"{name!r} is not the name of a size")
+    if name.startswith("u"):  # PyTorch's prefix for a count, which may be 0
+        return sympy.Symbol(name, integer=True)
     return sympy.Symbol(name, integer=True, positive=True)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.sym_node import SymNode
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
 
 from refcompiler.ir import graphs, symbols
 from refcompiler.options import limits
@@ -52,6 +52,8 @@ class GraphReader:
                 for name, x in record.get("kwargs", {}).items()
             }
             node = self._node(graph, record, args, kwargs, depth)
+            for name, (low, high) in record.get("counts", {}).items():
+                self._add_count(expressions.symbol(name), typed(low, int), typed(high, int))
             if "example" in record:
                 node.meta["val"] = values.decode(record["example"], self._example)
             nodes.append(node)
@@ -95,6 +97,12 @@ class GraphReader:
         node.meta[graphs.ATTRIBUTE] = graphs.to_module(self.graph(record["graph"], depth + 1))
         return node
 
+    def _add_count(self, count: Any, low: int, high: int) -> None:
+        if not (count.name.startswith("u") and 1 <= low <= high <= symbols.MAX_SIZE):
+            raise ValueError(f"the count {count} has the range {low} to {high}")
+        self._shape_env.var_to_range[count] = ValueRanges(low, high)
+        self._hints[count] = high
+
     def _argument(self, nodes: list[Node], tree: dict[str, Any]) -> Any:
         [(tag, content)] = tree.items()
         if tag == "node" and 0 <= content < len(nodes):
@@ -127,7 +135,8 @@ class GraphReader:
         if not size.free_symbols:
             return hint
         symbolic: Any = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}[kind]
-        return symbolic(SymNode(size, self._shape_env, kind, hint))
+        is_count = bool(free_unbacked_symbols(size))  # tracing has no example value for one
+        return symbolic(SymNode(size, self._shape_env, kind, None if is_count else hint))
 
 
 def _keyword(name: str) -> str:

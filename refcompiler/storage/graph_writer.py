@@ -38,6 +38,9 @@ class GraphWriter:
                 record["kwargs"] = {k: values.encode(x, other) for k, x in node.kwargs.items()}
             if with_examples and node.op in ("placeholder", "call_function"):
                 record["example"] = values.encode(graphs.value(node), self._example)
+            if with_examples and node.op == "placeholder":
+                for count, (low, _, high) in symbols.count_ranges(graphs.value(node)).items():
+                    record.setdefault("counts", {})[expressions.encode(count)] = [low, high]
             nodes.append(record)
         return nodes
 

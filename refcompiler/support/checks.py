@@ -101,6 +101,11 @@ def _check(node: Node, converter: registry.Converter, settings: Settings) -> str
         return "returns no tensor"
     # Ignore the empty results of a split: constant folding has replaced their uses.
     results = [tensor for tensor in results if not symbols.is_empty(tensor)] or results
+    if symbols.depends_on_data([arguments, result]):
+        if graphs.COUNTED not in node.meta:
+            return DATA_DEPENDENT
+        if max(map(symbols.most_elements, operands + results)) > symbols.MAX_SIZE:
+            return "at the largest count that the data allows, a tensor has over 2^31 elements"
     if reason := _check_sizes([arguments, result], converter):
         return reason
     # PyTorch itself narrows a 0-dim float64 operand when it is combined with a float tensor.
@@ -143,8 +148,6 @@ def _check_sizes(values: Any, converter: registry.Converter) -> str | None:
     sizes = [size for size in symbols.expressions_in(values) if size.free_symbols]
     if not sizes:
         return None
-    if symbols.depends_on_data(values):
-        return DATA_DEPENDENT
     if not converter.dynamic_shapes:
         return "not supported with dynamic shapes"
     for size in sizes:
