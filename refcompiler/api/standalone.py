@@ -116,6 +116,8 @@ def _lower(c: pipeline.Compilation, names: list[str | None]) -> Graph:
         example = graphs.value(node)
         if name and not isinstance(example, torch.Tensor):
             raise UnsupportedError(f"{name!r} is a number, and a binding must be a tensor")
+        if name and example.is_complex():
+            raise UnsupportedError(f"{name!r} is complex, and a binding must be real")
         if name and network_dtype(example.dtype) != example.dtype:
             warn(f"the engine's {name!r} is {network_dtype(example.dtype)}, not {example.dtype}")
     # Copies leave the epilogue no output to make as a view of an input, or of another output.
