@@ -119,6 +119,11 @@ def is_composite(op: OpOverload) -> bool:
     return bool(op._can_decompose())
 
 
+def decomposing_composites() -> Any:
+    """A context in which a dispatch mode sees `mm` for `matmul`, even inside a higher-order op."""
+    return _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.AutogradFunctionality, False)
+
+
 def has_kernel(op: OpOverload, dispatch_key: str | None = None) -> bool:
     """Whether the dispatcher has a kernel for the op, under this key or under any."""
     if dispatch_key is None:

@@ -146,7 +146,8 @@ class Oracle:
             with mode, _default_dtype(default):
                 return module(*args, **kwargs)
 
-        with torch.no_grad():
+        # `torch.cond` calls Dynamo, which under a mode would mark its code as never to be compiled.
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
             return [record(under_mode, call, self._observe)[0] for call in calls]
 
     def check(self, index: int, actual: Record) -> None:

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import math
 import unittest
 from collections.abc import Callable, Sequence
@@ -9,9 +10,16 @@ from typing import Any
 
 import torch
 
+from refcompiler.ir import control_flow
 from refcompiler.ir.ops import is_view
 from refcompiler.testing.oracle import dispatch, op_kinds
-from refcompiler.torch_compat import OpOverload, TorchDispatchMode, pytree, schema
+from refcompiler.torch_compat import (
+    OpOverload,
+    TorchDispatchMode,
+    decomposing_composites,
+    pytree,
+    schema,
+)
 
 FLOAT32_ROUNDOFF = 2.0**-24
 TF32_ROUNDOFF = 2.0**-11
@@ -46,7 +54,7 @@ class DtypeRecorder(TorchDispatchMode):
         self.ops: dict[str, set[str]] = collections.defaultdict(set)  # and the dtypes of each
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        result = func(*_seeing_bodies(self, func, args), **(kwargs or {}))
         self.has_matmul |= op_kinds.name_of(func).removesuffix("_") in op_kinds.MATMULS
         leaves = pytree.tree_leaves((args, result))
         # An op's dtype is that of its first tensor that is no mask or index, if it has one.
@@ -83,7 +91,7 @@ class Float64(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.exact_casts and func is _CAST:
             return widen(func(*args, **kwargs))
-        args, kwargs = pytree.tree_map(widen, (args, kwargs or {}))
+        args, kwargs = pytree.tree_map(widen, (_seeing_bodies(self, func, args), kwargs or {}))
         name = op_kinds.name_of(func)
         is_matmul = name in op_kinds.MATMULS
         sums = is_matmul or name in op_kinds.SUMS
@@ -137,6 +145,18 @@ class Float64(TorchDispatchMode):
             return self._jitter(x, size)
 
         return [disturb(x) for x in args]
+
+
+def _seeing_bodies(mode: TorchDispatchMode, op: Any, args: Sequence[Any]) -> Sequence[Any]:
+    """An op's arguments, with any branch or loop body made to run in a mode that is now off."""
+
+    def run(body: Callable[..., Any], *operands: Any) -> Any:
+        with mode, decomposing_composites():
+            return body(*operands)
+
+    if op not in control_flow.FUNCTIONS:
+        return args
+    return tuple(functools.partial(run, x) if callable(x) else x for x in args)
 
 
 def _half_sum_noise(terms: int) -> float:
