@@ -43,6 +43,7 @@ class SubgraphTracer:
             if self.fake_mode.shape_env is not None:
                 stack.enter_context(torch_compat.on_new_guard(self.fake_mode.shape_env, refuse))
             stack.enter_context(torch_compat.unguarded_pooling())
+            stack.enter_context(recurrence.any_length())
             stack.enter_context(self.fake_mode)
             stack.enter_context(enable_python_dispatcher())
             yield
