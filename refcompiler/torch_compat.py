@@ -227,7 +227,7 @@ assume = torch._check  # records that a condition on symbolic sizes holds
 
 
 def bound_from_above(size: torch.SymInt, most: int) -> None:
-    """Record an upper bound for a size that is one symbol. Unlike `assume`, it adds no assertion."""
+    """Record an upper bound for a size that is one symbol. Unlike `assume`, it asserts nothing."""
     size.node.shape_env.constrain_symbol_range(size.node.expr, 0, most)
 
 
@@ -260,7 +260,7 @@ def unguarded_pooling() -> Iterator[None]:
 
 @contextlib.contextmanager
 def wrapping_python_kernels(op: OpOverload, wrap: Callable[[Any], Any]) -> Iterator[None]:
-    """Replace each kernel that PyTorch has for the op in Python, for tracing, with `wrap(kernel)`."""
+    """Replace each of the op's Python kernels, which tracing uses, with `wrap(kernel)`."""
     kernels = dict(op.py_kernels)
     op.py_kernels.update({key: wrap(kernel) for key, kernel in kernels.items()})
     op._dispatch_cache.clear()

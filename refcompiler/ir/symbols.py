@@ -91,6 +91,7 @@ def counts_in(values: Any) -> set[sympy.Symbol]:
 def count_ranges(values: Any) -> dict[sympy.Symbol, Range]:
     """The range that an engine is built for, for each count. It leaves out 0."""
     found = {}
+    size: Any
     for value in pytree.tree_leaves(values):
         for size in value.shape if isinstance(value, torch.Tensor) else [value]:
             for count in sorted(counts_in(size), key=str):

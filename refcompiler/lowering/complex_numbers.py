@@ -6,7 +6,7 @@ joining the parts around an op such as an FFT would cost more than it gains.
 
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -61,7 +61,7 @@ def _interleave(x: Pair) -> Tensor:
 
 
 # Each rule gets the op's arguments in schema order, with every tensor and number as a `Pair`.
-_RULES: dict[OpOverload, Callable[..., Any]] = {
+_RULES: dict[OpOverload, Any] = {
     op: rule
     for names, rule in {
         "view_as_complex": lambda x: Pair(x.real.select(-1, 0), x.real.select(-1, 1)),

@@ -25,7 +25,7 @@ _SQUEEZES = ops.family("squeeze")
 
 
 def mark(graph: Graph) -> None:
-    """Set `COUNTED` on each node whose data-dependent sizes are all bounded counts, found earlier."""
+    """Set `COUNTED` on each node whose data-dependent sizes are all earlier, bounded counts."""
     is_bounded: dict[sympy.Basic, bool] = {}
     for node in graph.nodes:
         own = graphs.counts_of(node)
@@ -50,7 +50,7 @@ def _bound(count: Any, finder: Node) -> bool:
 
 
 def _may_change_rank(node: Node) -> bool:
-    """Whether a squeeze would drop a dimension at a count of 1. Tracing assumes that it does not."""
+    """Whether a squeeze drops a dimension at a count of 1. Tracing assumes that it does not."""
     if node.target not in _SQUEEZES:
         return False
     given = graphs.value(graphs.arguments(node))

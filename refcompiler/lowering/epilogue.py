@@ -63,7 +63,7 @@ def split_off(body: Graph, updated: list[int], tracer: SubgraphTracer) -> Graph:
 
 
 def rejoin(body: Graph, tail: Graph) -> None:
-    """Undo `split_off`, for a graph that writes to nothing and has no caller to run its epilogue."""
+    """Undo `split_off`, for a branch or a loop's body. It must write to nothing."""
     output, before = body.output_node(), set(body.nodes)
     with body.inserting_before(output):
         inputs = [*graphs.placeholders(body), *graphs.outputs(body)]

@@ -55,7 +55,7 @@ def fallback(node: Node, reason: str) -> tuple[str, str, str]:
 def partition(
     graph: Graph, settings: Settings, numbers: Iterator[int] | None = None
 ) -> tuple[GraphModule, SupportSummary]:
-    """The graphs of branches and loop bodies are partitioned too, and draw on the same `numbers`."""
+    """Branches and loop bodies are partitioned too, and name children from the same `numbers`."""
     numbers = numbers or itertools.count()
     nodes = [node for node in graph.nodes if _is_call(node)]
     reasons = {node: why for node in nodes if (why := support.refusal(node, settings))}
@@ -90,10 +90,7 @@ def partition(
     placed = [node for node in nodes if graphs.PLACED in node.meta and node in accelerated]
     accelerated.difference_update(placed)
     reasons.update(dict.fromkeys(placed, MEASURED))
-    if fast or placed:
-        groups = grouped()
-    else:
-        groups = [group for group in groups if group[0] in accelerated]
+    groups = grouped() if fast or placed else [x for x in groups if x[0] in accelerated]
     if not settings.require_full_compilation:
         groups = [
             piece

@@ -63,7 +63,7 @@ def _shape(x: Any) -> tuple[Any, ...]:
 def _plan(
     graph: Graph, traced: list[list[Any]], ranges: symbols.Ranges, shapes: Shapes
 ) -> dict[Node, list[int]] | None:
-    """None if the engine takes these shapes. Else the shape of each node that needs no computing."""
+    """None if the engine takes these shapes. Else the shape of each node known to be empty."""
     pairs = [pair for both in zip(traced, shapes, strict=True) for pair in zip(*both, strict=False)]
     known = {size: given for size, given in pairs if size.is_Symbol}
     if list(map(len, traced)) != list(map(len, shapes)) or any(

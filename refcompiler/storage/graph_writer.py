@@ -94,4 +94,6 @@ class GraphWriter:
         if isinstance(value, symbols.SYMBOLIC):
             return {"size": sizes([value])[0]}
         dtype = values.encode(value.dtype)["dtype"]
-        return {"tensor": [dtype, sizes(value.shape), sizes(value.stride())]}
+        # A stride may be made of a count that no size in the graph has. Conversion reads it as 0.
+        strides = [0 if symbols.depends_on_data(x) else x for x in value.stride()]
+        return {"tensor": [dtype, sizes(value.shape), sizes(strides)]}

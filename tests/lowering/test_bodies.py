@@ -6,8 +6,8 @@ import logging
 import pytest
 import torch
 from torch import nn
-from torch._higher_order_ops import map as map_rows
-from torch._higher_order_ops import scan
+from torch._higher_order_ops.map import map as map_rows
+from torch._higher_order_ops.scan import scan
 
 import refcompiler
 from refcompiler.lowering.bodies import REASON

@@ -52,6 +52,11 @@ def all_but_the_first(x):
     return x[x[:, 0] > 0][1:].exp().sum(0)
 
 
+def at_most_one(x):
+    points = (x > 0).nonzero()[:1]
+    return points[points[:, 0] > 2].cos(), x[0, :1][x[0, :1] > 0].sin()
+
+
 # With ops that must be in engines.
 PROGRAMS = {
     keypoints: "sort flip",
@@ -61,6 +66,7 @@ PROGRAMS = {
     written_back: "linear",
     squeezed: "tanh",
     all_but_the_first: "exp sum",
+    at_most_one: "cos sin",
 }
 
 

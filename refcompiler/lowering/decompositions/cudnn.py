@@ -35,7 +35,9 @@ def _add_relu(x: Tensor, weight: Tensor, z: Tensor, alpha: float | None, *rest: 
 
 _PORTABLE: dict[Any, Decomposition] = {
     aten.cudnn_grid_sampler.default: lambda x, grid: aten.grid_sampler_2d(x, grid, 0, 0, True),
-    aten.cudnn_affine_grid_generator.default: lambda theta, *size: F.affine_grid(theta, size, True),
+    aten.cudnn_affine_grid_generator.default: lambda theta, *size: F.affine_grid(
+        theta, list(size), True
+    ),
     aten.cudnn_convolution.default: _convolution,
     aten.cudnn_convolution_transpose.default: _transposed,
     aten.cudnn_convolution_relu.default: lambda *arguments: _biased(*arguments).relu(),

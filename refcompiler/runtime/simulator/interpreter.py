@@ -114,7 +114,7 @@ class _Loop:
             tensors.update(carried)
 
         carry(0)
-        turns: dict[_Step, list[torch.Tensor]] = {step: [] for step in self._writers}
+        turns: dict[Any, list[torch.Tensor]] = {step: [] for step in self._writers}
         for turn in range(limit.compute(tensors[limit.inputs[0]])):
             for step in self._readers:
                 [name] = step.outputs

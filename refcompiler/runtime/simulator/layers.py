@@ -361,7 +361,7 @@ def loop_output(layer: Any) -> Compute:
     def compute(turns: list[Tensor], last: Tensor, length: Tensor | None = None) -> Tensor:
         if kind == "LAST_VALUE":
             return last
-        require(length is not None and length == len(turns), "padding the turns is not modelled")
+        require(length is not None and int(length) == len(turns), "padding is not modelled")
         return torch.stack(turns[::-1] if kind == "REVERSE" else turns, axis)
 
     return compute
