@@ -69,7 +69,6 @@ DECLINED = {
     "layout is known only at run time": (lambda x: x.as_strided((2, 2), (1, 3)) * 2, LONG),
     "depends on tensor data": (lambda x: x[x > 0], LONG),
     "not supported for torch.int64": (lambda x: F.avg_pool1d(x[None], 2), LONG.long()),
-    "it is unrolled": (nn.RNN(1, 1), LONG[:600, None]),
 }
 
 
