@@ -94,7 +94,8 @@ def translate(
             values[node] = Value(net, constant)
         elif graphs.is_getitem(node):
             values[node] = values[node.args[0]][node.args[1]]
-        elif node.op == "call_function" and not graphs.is_size(node):
+        # A step on the way to a size has no example value, and `sizes` computes the size itself.
+        elif node.op == "call_function" and "val" in node.meta and not graphs.is_size(node):
             try:
                 values[node] = _convert(net, sizes, node, read)
             except Exception as error:
