@@ -37,8 +37,8 @@ def relative_error(actual, expected):
 
 @both_frontends
 def test_a_budget_is_met_with_few_nodes_and_few_builds(ir, monkeypatch):
-    builds = mock.Mock(wraps=assembly.build_segments)
-    monkeypatch.setattr(assembly, "build_segments", builds)
+    builds = mock.Mock(wraps=assembly.try_segments)
+    monkeypatch.setattr(assembly, "try_segments", builds)
     model, data = Deep(), [torch.randn(4, 16) for _ in range(3)]
     assert relative_error(mixed(model, X, ir=ir)(data[0]), model(data[0])) > 0.1
     compiled = build(
