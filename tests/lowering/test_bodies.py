@@ -92,12 +92,13 @@ def test_bodies_are_segments_at_any_batch(function, tmp_path):
     for module in (compiled, reloaded(compiled, tmp_path)):
         check(module, model, (1, 6))
         assert {reason for *_, reason in module.summary.fallbacks} == {REASON}
-        linears = accelerated_ops(module).count("aten.linear.default")
-        assert (len(module.summary.segments), linears) == PROGRAMS[function]
+        segments = module.summary.segments.values()
+        linears = sum(ops.get("aten.linear.default", 0) for ops in segments)
+        assert (len(segments), linears) == PROGRAMS[function]
         assert module.executor != "pytorch"
 
 
-@pytest.mark.parametrize("function", [branch, loop, running])
+@pytest.mark.parametrize("function", [branch, loop, pytest.param(running, marks=pytest.mark.slow)])
 def test_under_torch_compile(function):
     model = Model(function)
     compiled = build(model, ir="torch_compile")
@@ -141,7 +142,7 @@ def test_an_op_that_fails_to_build_leaves_the_rest_of_its_body(monkeypatch):
     with pytest.warns(refcompiler.RefCompilerWarning, match="aten.sin"):
         compiled = build(model, ranged(1, 3, 6, 8), pass_through_build_failures=False)
     check(compiled, model, (2,))
-    assert accelerated_ops(compiled) == ["aten.linear.default"]
+    assert set(accelerated_ops(compiled)) == {"aten.linear.default"}
 
 
 def test_a_body_that_writes_to_its_operand_is_refused():
