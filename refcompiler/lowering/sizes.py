@@ -68,10 +68,8 @@ def hoist_counts(graph: Graph) -> None:
             for dim, size in enumerate(example.shape if isinstance(example, torch.Tensor) else ()):
                 if (count := symbols.expression(size)) in unread:
                     unread.remove(count)
-                    reader = graphs.inherit(
-                        graph.call_function(aten.sym_size.int, (node, dim)), node
-                    )
-                    reader.meta.update({"val": size, graphs.SYMBOL: count})
+                    reader = graph.call_function(aten.sym_size.int, (node, dim))
+                    graphs.inherit(reader, node).meta.update({"val": size, graphs.SYMBOL: count})
                     known[count] = Proxy(reader, tracer)
             # If tracing took two counts to be equal, the assertion of that must still read both.
             if node.target is aten.sym_size.int and symbols.depends_on_data(example):

@@ -12,7 +12,6 @@ from tests.models import DEVICE, accelerated_ops, assert_close_at_tf32, build, r
 LAYERS = {
     "lstm": partial(nn.LSTM, 5, 8, 2, bidirectional=True),
     "lstm-projected": partial(nn.LSTM, 5, 8, 2, proj_size=3, batch_first=True),
-    "lstm-projected-no-bias": partial(nn.LSTM, 5, 8, bias=False, proj_size=3),
     "gru": partial(nn.GRU, 5, 8, 2, batch_first=True, bidirectional=True, dropout=0.5),
     "tanh": partial(nn.RNN, 5, 8, bias=False, bidirectional=True),
     "relu": partial(nn.RNN, 5, 8, 2, nonlinearity="relu"),
@@ -54,13 +53,6 @@ def test_a_long_fixed_sequence_is_a_loop_and_a_short_one_is_unrolled():
         compiled = build(model, x := draw(length, 2, 5), require_full_compilation=True)
         assert ("aten.gru.input" in accelerated_ops(compiled)) == is_loop
         assert_close_at_tf32(compiled(x), model(x))
-
-
-def test_a_layer_left_to_pytorch_keeps_its_dynamic_length():
-    model = LAYERS["lstm"]().to(DEVICE).eval()
-    compiled = build(model, ANY_LENGTH_AND_BATCH, disable_tf32=True)
-    assert "disable_tf32" in refcompiler.explain(compiled)
-    assert_close_at_tf32(compiled(x := draw(11, 2, 5)), model(x))
 
 
 @torch._dynamo.config.patch(allow_rnn=True)

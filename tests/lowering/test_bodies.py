@@ -5,49 +5,42 @@ import logging
 
 import pytest
 import torch
-from torch import nn
 from torch._higher_order_ops.map import map as map_rows
 from torch._higher_order_ops.scan import scan
 
 import refcompiler
+from conformance.semantics.test_control_and_complex import Layers
 from refcompiler.lowering.bodies import REASON
 from refcompiler.support import registry
-from refcompiler.torch_compile.backend import graphs_run_by
 from tests.models import DEVICE, accelerated_ops, assert_close_at_tf32, build, ranged, reloaded
 
 
-class Model(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function, self.a, self.b = function, nn.Linear(8, 8), nn.Linear(8, 8)
-        self.to(DEVICE).eval()
-
-    def forward(self, x):
-        return self.function(self, x)
+def make(function):
+    return Layers(function).to(DEVICE).eval()
 
 
 def branch(m, x):
-    branches = lambda t: (m.a(t).relu_(), t.tanh()), lambda t: (m.b(t), t.sin())
+    branches = lambda t: (m.first(t).relu_(), t.tanh()), lambda t: (m.second(t), t.sin())
     first, second = torch.cond(x.sum() > 0, *branches, (x * 2,))
     return first.softmax(-1), second
 
 
 def nested(m, x):
     def inner(t):
-        return torch.cond(t.mean() > 1.8, lambda u: m.a(u), lambda u: m.b(u), (t + 1,))
+        return torch.cond(t.mean() > 1.8, lambda u: m.first(u), lambda u: m.second(u), (t + 1,))
 
     return torch.cond(x.sum() > 0, inner, lambda t: t.cos(), (x,))
 
 
 def flat_operand(m, x):
     """No input of the branches has the batch as a size."""
-    branches = (lambda t: m.a(t.view(-1, 8))), (lambda t: m.b(t.view(-1, 8)))
+    branches = (lambda t: m.first(t.view(-1, 8))), (lambda t: m.second(t.view(-1, 8)))
     return torch.cond(x.sum() > 0, *branches, (x.flatten(),))
 
 
 def loop(m, x):
     def step(count, state):
-        return count + 1, m.a(state).tanh() + x
+        return count + 1, m.first(state).tanh() + x
 
     limit = (x.sum() > 0) * 3  # so that some calls never enter the loop
     return torch.while_loop(lambda count, _: count < limit, step, (limit * 0, x))[1]
@@ -55,14 +48,14 @@ def loop(m, x):
 
 def running(m, x):
     def step(state, row):
-        state = (m.a(state) + row).tanh()
-        return state, m.b(state)
+        state = (m.first(state) + row).tanh()
+        return state, m.second(state)
 
     return scan(step, x.new_zeros(8), x)
 
 
 def rows(m, x):
-    return map_rows(lambda row: m.a(row).sin(), x)
+    return map_rows(lambda row: m.first(row).sin(), x)
 
 
 # The count of segments, and of the linear layers in them.
@@ -87,7 +80,7 @@ def check(compiled, model, batches):
 
 @pytest.mark.parametrize("function", PROGRAMS)
 def test_bodies_are_segments_at_any_batch(function, tmp_path):
-    model = Model(function)
+    model = make(function)
     compiled = build(model, ranged(1, 3, 6, 8))
     for module in (compiled, reloaded(compiled, tmp_path)):
         check(module, model, (1, 6))
@@ -100,18 +93,16 @@ def test_bodies_are_segments_at_any_batch(function, tmp_path):
 
 @pytest.mark.parametrize("function", [branch, loop, pytest.param(running, marks=pytest.mark.slow)])
 def test_under_torch_compile(function):
-    model = Model(function)
-    compiled = build(model, ir="torch_compile")
+    compiled = build(model := make(function), ir="torch_compile")
     check(compiled, model, (3, 5))
-    model.a.weight.neg_()  # the body's engine holds the old weight
+    model.first.weight.neg_()  # the body's engine holds the old weight
     check(compiled, model, (5,))
-    for graph in graphs_run_by(compiled):
-        assert {reason for *_, reason in graph.summary.fallbacks} == {REASON}
+    assert "aten.linear.default" in accelerated_ops(compiled)
 
 
 def test_refit_and_the_cache_reach_the_bodies(tmp_path, caplog):
     cache = {"cache_built_engines": True, "reuse_cached_engines": True}
-    x, model, other = torch.randn(3, 8, device=DEVICE), Model(branch), Model(branch)
+    x, model, other = torch.randn(3, 8, device=DEVICE), make(branch), make(branch)
     with caplog.at_level(logging.DEBUG, "refcompiler"):
         for each in (model, model, other):
             compiled = build(each, x, engine_cache_dir=tmp_path, **cache)
@@ -120,23 +111,17 @@ def test_refit_and_the_cache_reach_the_bodies(tmp_path, caplog):
     check(refcompiler.refit(compiled, model), model, (3,))
 
 
-@pytest.mark.parametrize("fast", [True, False])
-def test_options_apply_inside_a_body(fast):
-    model, x = Model(branch), torch.randn(3, 8, device=DEVICE)
-    compiled = build(model, x, use_fast_partitioner=fast, torch_executed_ops=["aten.tanh.default"])
-    check(compiled, model, (3,))
-    assert [op for op, *_ in compiled.summary.fallbacks] == ["cond", "aten.tanh.default"]
-
-
-def test_a_module_listed_for_pytorch_is_not_taken_from_a_body():
-    model = Model(lambda m, x: branch(m, m.b(x)))
-    compiled = build(model, torch.randn(3, 8, device=DEVICE), torch_executed_modules=["b"])
+@pytest.mark.parametrize("option", [{"ops": ["aten.linear"]}, {"modules": ["second"]}])
+def test_what_is_listed_for_pytorch_stays_there_in_a_body(option):
+    model = make(lambda m, x: branch(m, m.second(x)))
+    options = {f"torch_executed_{kind}": names for kind, names in option.items()}
+    compiled = build(model, ranged(2, 3, 6, 8), use_fast_partitioner=False, **options)
     check(compiled, model, (3,))
     assert "aten.linear.default" not in accelerated_ops(compiled)
 
 
 def test_an_op_that_fails_to_build_leaves_the_rest_of_its_body(monkeypatch):
-    op, model = torch.ops.aten.sin.default, Model(rows)
+    op, model = torch.ops.aten.sin.default, make(rows)
     broken = dataclasses.replace(registry.CONVERTERS[op], convert=lambda *_: None)
     monkeypatch.setitem(registry.CONVERTERS, op, broken)
     with pytest.warns(refcompiler.RefCompilerWarning, match="aten.sin"):

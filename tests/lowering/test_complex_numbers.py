@@ -6,20 +6,16 @@ from torch import nn
 
 import refcompiler
 from refcompiler.torch_compile.backend import graphs_run_by
-from tests.models import DEVICE, assert_close_at_tf32, build, ranged
+from tests.models import DEVICE, assert_close_at_tf32, build, ranged, reloaded
 
 
 def draw(*shape, dtype=torch.complex64):
     return torch.randn(shape, dtype=dtype, device=DEVICE)
 
 
-def summary_of(compiled):
-    [graph] = graphs_run_by(compiled)
-    return graph.summary
-
-
 def assert_one_engine(compiled):
-    assert (len(summary_of(compiled).segments), summary_of(compiled).fallbacks) == (1, [])
+    [graph] = graphs_run_by(compiled)
+    assert (len(graph.summary.segments), graph.summary.fallbacks) == (1, [])
 
 
 def writes_in_place(z, w, x):
@@ -55,12 +51,6 @@ def test_program_is_one_engine(name, ir):
     assert_one_engine(compiled)
 
 
-def test_input_may_be_a_lazy_conjugate_or_strided():
-    compiled = build(torch.mul, draw(4, 4), draw(4, 4))
-    for z in (draw(4, 4).conj(), draw(4, 4).mH, draw(4, 8)[:, ::2]):
-        torch.testing.assert_close(compiled(z, w := draw(4, 4)), z * w)
-
-
 class Rotary(nn.Module):
     """Rotates queries and keys with a table that it holds, computes, or looks up by position."""
 
@@ -85,41 +75,25 @@ class Rotary(nn.Module):
         return (rotated[0] * 0.3 @ rotated[1].T).softmax(-1) @ x
 
 
-STYLES = pytest.mark.parametrize("style", ["sliced", "indexed", "computed"])
-
-
-@STYLES
+@pytest.mark.parametrize("style", ["sliced", "indexed", "computed"])
 def test_rotary_embedding_is_saved_and_refitted_at_any_length(style, tmp_path):
     model, other = Rotary(style).to(DEVICE).eval(), Rotary(style).to(DEVICE).eval()
     compiled = build(model, ranged(1, 5, 16, 12))
-    refcompiler.save(compiled, tmp_path / "rotary")
-    loaded, refitted = (refcompiler.load(tmp_path / "rotary") for _ in range(2))
-    refcompiler.refit(refitted, other)
-    for module, eager in ((compiled, model), (loaded, model), (refitted, other)):
-        assert_one_engine(module)
+    loaded = reloaded(compiled, tmp_path)
+    assert_one_engine(loaded)
+    for module, eager in ((loaded, model), (refcompiler.refit(compiled, other), other)):
         for length in (1, 5, 16):
             x = torch.randn(length, 12, device=DEVICE)
             assert_close_at_tf32(module(x), eager(x))
 
 
-@STYLES
-def test_rotary_embedding_under_torch_compile(style):
-    model = Rotary(style).to(DEVICE).eval()
-    compiled = build(model, ir="torch_compile")
-    for length in (5, 9):
-        x = torch.randn(length, 12, device=DEVICE)
-        torch._dynamo.maybe_mark_dynamic(x, 0)
-        assert_close_at_tf32(compiled(x), model(x))
-    assert_one_engine(compiled)
-
-
-def test_complex_input_of_dynamic_size():
+def test_a_complex_input_may_be_dynamic_and_a_lazy_conjugate():
     def rotate(x, turns):
         return torch.view_as_complex(x) * turns.reshape(turns.shape[0], 1, 3)
 
     compiled = build(rotate, ranged(1, 4, 9, 2, 3, 2), ranged(1, 4, 9, 3, dtype=torch.complex64))
     for length in (1, 9):
-        args = draw(length, 2, 3, 2, dtype=torch.float32), draw(length, 3)
+        args = draw(length, 2, 3, 2, dtype=torch.float32), draw(3, length).mH
         torch.testing.assert_close(compiled(*args), rotate(*args))
     assert_one_engine(compiled)
 

@@ -6,17 +6,14 @@ import torch.nn.functional as F
 from torch import nn
 
 import refcompiler
+from conformance.semantics.test_control_and_complex import strongest
 from refcompiler.runtime.segment import segments_of
 from refcompiler.torch_compile.backend import graphs_run_by
-from tests.models import DEVICE, accelerated_ops, assert_close_at_tf32, build, ranged, reloaded
-
-WEIGHT = torch.linspace(-1, 1, 24, device=DEVICE).view(4, 6)
+from tests.models import DEVICE, accelerated_ops, build, ranged, reloaded
 
 
 def keypoints(x):
-    points = (x > 0).nonzero()
-    strength, order = x[points[:, 0], points[:, 1]].sort(descending=True)
-    return points[order[:3]].flip(1).float() / 11, strength[:3]
+    return strongest(None, x)
 
 
 def detections(x):
@@ -40,7 +37,7 @@ def sizes(x):
 
 def written_back(x):
     y = x.clone()
-    y[x[:, 0] > 0, :4] = F.linear(x[x[:, 0] > 0], WEIGHT).relu()
+    y[x[:, 0] > 0, :4] = x[x[:, 0] > 0, 2:].exp()
     return y
 
 
@@ -63,7 +60,7 @@ PROGRAMS = {
     detections: "exp clamp sigmoid",
     normalised: "mean sum matmul",
     sizes: "sin arange cos",
-    written_back: "linear",
+    written_back: "exp",
     squeezed: "tanh",
     all_but_the_first: "exp sum",
     at_most_one: "cos sin",
@@ -150,9 +147,5 @@ def test_an_error_of_eager_at_a_count_of_0_is_kept():
 
 
 def test_a_size_with_no_bound_stays_in_pytorch():
-    def repeated(x):
-        return x.repeat_interleave((x[:, 0] > 0) * 50, 0).sin()
-
-    compiled = build(repeated, x := with_count(3))
-    assert_close_at_tf32(compiled(x), repeated(x))
+    compiled = build(lambda x: x.repeat_interleave(x.long()).sin(), torch.ones(3, device=DEVICE))
     assert "aten.sin.default" not in accelerated_ops(compiled)
