@@ -16,10 +16,8 @@ from refcompiler.torch_compat import OpOverload
 
 # These return no more elements, along any dimension, than their largest operand has.
 _SELECTIONS = ops.family(
-    """
-    _unique2 argwhere index masked_select nonzero nonzero_numpy slice unique_consecutive unique_dim
-    where
-    """
+    """_unique2 argwhere index masked_select nonzero nonzero_numpy slice unique_consecutive
+    unique_dim where"""
 )
 _SQUEEZES = ops.family("squeeze")
 

@@ -58,8 +58,7 @@ def hoist_counts(graph: Graph) -> None:
     Reading one off an engine's result would cut the segment in two. These nodes depend on tensors,
     so unlike other size arithmetic they are partitioned, as PyTorch ops.
     """
-    counted = [node for node in graph.nodes if graphs.COUNTED in node.meta]
-    unread = set().union(*map(graphs.counts_of, counted))
+    unread = {x for n in graph.nodes if graphs.COUNTED in n.meta for x in graphs.counts_of(n)}
     tracer, before = GraphAppendingTracer(graph), set(graph.nodes)
     known = {symbol: Proxy(node, tracer) for symbol, node in graphs.symbol_nodes(graph).items()}
     for node in list(graph.nodes) if unread else ():

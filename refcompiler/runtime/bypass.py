@@ -27,7 +27,7 @@ class Bypass:
         traced = [list(map(symbols.expression, _shape(x))) for x in inputs]
         plan = functools.partial(_plan, graph, traced, symbols.count_ranges(inputs))
         self._plan = functools.lru_cache(maxsize=1024)(plan)
-        self._weights: dict[Node, torch.Tensor] = {}  # the few that were needed on the device
+        self._weights: dict[Node, torch.Tensor] = {}  # on the device
 
     def __call__(self, args: Sequence[Any]) -> list[Any] | None:
         """The segment's results; or None if the engine can compute them."""

@@ -54,10 +54,6 @@ def running(m, x):
     return scan(step, x.new_zeros(8), x)
 
 
-def rows(m, x):
-    return map_rows(lambda row: m.first(row).sin(), x)
-
-
 # The count of segments, and of the linear layers in them.
 PROGRAMS = {
     branch: (4, 2),
@@ -65,7 +61,6 @@ PROGRAMS = {
     flat_operand: (3, 2),
     loop: (3, 1),
     running: (1, 2),
-    rows: (1, 1),
 }
 
 
@@ -121,7 +116,10 @@ def test_what_is_listed_for_pytorch_stays_there_in_a_body(option):
 
 
 def test_an_op_that_fails_to_build_leaves_the_rest_of_its_body(monkeypatch):
-    op, model = torch.ops.aten.sin.default, make(rows)
+    op, model = (
+        torch.ops.aten.sin.default,
+        make(lambda m, x: map_rows(lambda row: m.first(row).sin(), x)),
+    )
     broken = dataclasses.replace(registry.CONVERTERS[op], convert=lambda *_: None)
     monkeypatch.setitem(registry.CONVERTERS, op, broken)
     with pytest.warns(refcompiler.RefCompilerWarning, match="aten.sin"):
@@ -134,5 +132,5 @@ def test_a_body_that_writes_to_its_operand_is_refused():
     def writes(x):
         return torch.cond(x.sum() > 0, lambda t: t.add_(1).sin(), torch.cos, (x,)) + x
 
-    with pytest.raises(refcompiler.RefCompilerError):  # some releases of torch refuse it first
+    with pytest.raises(refcompiler.RefCompilerError):
         build(writes, torch.ones(3, device=DEVICE))

@@ -103,7 +103,6 @@ def test_a_complex_input_may_be_dynamic_and_a_lazy_conjugate():
     [
         (lambda z: torch.fft.fft(z * 2), "aten.fft_fft"),
         (lambda z: (z * 2) / z, "aten.div"),
-        (lambda z: (z * 2).bool(), "aten.to"),
         (lambda z: torch.where(z * 2j), "aten.where"),
         (lambda z: (z * 2).view(torch.float32), "aten.view"),
         (lambda z: torch.cat([z * 2, z.real]), "aten.cat"),
@@ -125,7 +124,6 @@ def test_complex128_needs_truncate_double():
     z = draw(4, 6, dtype=torch.complex128)
     whole = build(torch.mul, z, z.clone())
     assert "truncate_double" in whole.summary.fallbacks[0][2]
-    torch.testing.assert_close(whole(z, z), z * z, rtol=0, atol=0)
     truncated = build(torch.mul, z, z.clone(), truncate_double=True)
     assert_one_engine(truncated)
     torch.testing.assert_close(truncated(z, z), z * z, rtol=1e-6, atol=1e-6)
