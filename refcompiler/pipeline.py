@@ -13,6 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 from refcompiler import support
 from refcompiler.autocast import casting, planning
 from refcompiler.calibration.batches import Data
+from refcompiler.errors import UnsupportedError
 from refcompiler.ir import graphs
 from refcompiler.ir.functional import FunctionalGraph
 from refcompiler.ir.precision_report import PrecisionReport
@@ -20,6 +21,9 @@ from refcompiler.ir.program import Program, warn_of_training, weight_shapes
 from refcompiler.lowering import (
     aliasing,
     batch_norm,
+    bodies,
+    complex_numbers,
+    counts,
     epilogue,
     folding,
     functionalization,
@@ -36,7 +40,7 @@ from refcompiler.runtime.convention import CallingConvention
 from refcompiler.runtime.isolation import FaultFinder
 from refcompiler.runtime.module import CompiledModule
 from refcompiler.runtime.runtime_cache import RuntimeCache, runtime_cache_for
-from refcompiler.runtime.segment import Built, Segment
+from refcompiler.runtime.segment import Built, segments_of
 from refcompiler.storage import cache
 
 logger = logging.getLogger(__name__)
@@ -141,6 +145,14 @@ def drop_unused_random_ops(c: Compilation) -> None:
     folding.drop_unused_random_ops(c.graph)
 
 
+def pair_complex_numbers(c: Compilation) -> None:
+    complex_numbers.lower(c.graph, c.tracer, c.settings)
+
+
+def bound_counts(c: Compilation) -> None:
+    counts.mark(c.graph)
+
+
 def decompose(c: Compilation) -> None:
     logger.info("lowering %d nodes", len(c.graph.nodes))
     c.graph = Decomposer(c.tracer, c.settings).run(c.graph)
@@ -154,12 +166,28 @@ def fold_constants(c: Compilation) -> None:
     folding.fold_constants(c.graph)
 
 
+def lower_bodies(c: Compilation) -> None:
+    """Send each branch and loop body through these same passes, up to `partition`."""
+
+    def passes(body: Graph) -> Graph:
+        program = dataclasses.replace(c.program, graph=body, call=None, is_whole_model=False)
+        inner = Compilation(program, settings, None, c.runtime_cache).run(through=hoist_sizes)
+        if inner.functional.updated:
+            raise UnsupportedError("a branch or a loop's body writes to one of its operands")
+        epilogue.rejoin(inner.graph, inner.epilogue)
+        return inner.graph
+
+    settings = dataclasses.replace(c.settings, enable_autocast=False)
+    bodies.lower(c.graph, settings, passes)
+
+
 def copy_aliased_outputs(c: Compilation) -> None:
     epilogue.unshare_outputs(c.graph)
 
 
 def hoist_sizes(c: Compilation) -> None:
     sizes.hoist(c.graph)
+    sizes.hoist_counts(c.graph)
 
 
 def partition(c: Compilation) -> None:
@@ -184,13 +212,13 @@ def build_engines(c: Compilation) -> None:
         reused = {name: kept[group] for name, group in groups.items() if group in kept}
         runtime_cache, stored = found or (c.runtime_cache, reused)
         failures = assembly.try_segments(body, c.summary, ranges, c.settings, runtime_cache, stored)
-        segments = {name: x for name, x in body.named_children() if isinstance(x, Segment)}
+        segments = segments_of(body)
         if not finder.pin_causes(failures):
             break
         kept.update({groups[name]: segment.built() for name, segment in segments.items()})
         partition(c)
     finder.report()
-    c.summary = assembly.leave_to_pytorch(body, c.summary, failures)
+    c.summary = assembly.leave_to_pytorch(c.summary, failures)
     if found is None and not failures:
         entry.write(body)
     if c.program.call is None:
@@ -231,9 +259,12 @@ PASSES: tuple[Pass, ...] = (
     insert_casts,
     split_off_epilogue,
     drop_unused_random_ops,
+    pair_complex_numbers,
+    bound_counts,
     decompose,
     fold_batch_norms,
     fold_constants,
+    lower_bodies,
     copy_aliased_outputs,
     hoist_sizes,  # measured placement forks after this, to try other partitions
     partition,

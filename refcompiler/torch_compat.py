@@ -122,6 +122,11 @@ def is_composite(op: OpOverload) -> bool:
     return bool(op._can_decompose())
 
 
+def decomposing_composites() -> Any:
+    """A context in which a dispatch mode sees `mm` for `matmul`, even inside a higher-order op."""
+    return _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.AutogradFunctionality, False)
+
+
 def has_kernel(op: OpOverload, dispatch_key: str | None = None) -> bool:
     """Whether the dispatcher has a kernel for the op, under this key or under any."""
     if dispatch_key is None:
@@ -234,6 +239,11 @@ def size_oblivious(is_on: bool) -> Any:
 assume = torch._check  # records that a condition on symbolic sizes holds
 
 
+def bound_from_above(size: torch.SymInt, most: int) -> None:
+    """Record an upper bound for a size that is one symbol. Unlike `assume`, it asserts nothing."""
+    size.node.shape_env.constrain_symbol_range(size.node.expr, 0, most)
+
+
 def original_expression(size: torch.SymInt) -> Any:
     """A size's SymPy expression, before any symbol in it was replaced by an equal one."""
     return size.node._expr
@@ -261,6 +271,19 @@ def unguarded_pooling() -> Iterator[None]:
         yield
     finally:
         _meta_registrations.div_rtn = outer
+
+
+@contextlib.contextmanager
+def wrapping_python_kernels(op: OpOverload, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Replace each of the op's Python kernels, which tracing uses, with `wrap(kernel)`."""
+    kernels = dict(op.py_kernels)
+    op.py_kernels.update({key: wrap(kernel) for key, kernel in kernels.items()})
+    op._dispatch_cache.clear()
+    try:
+        yield
+    finally:
+        op.py_kernels.update(kernels)
+        op._dispatch_cache.clear()
 
 
 # Dynamo

@@ -17,7 +17,7 @@ from refcompiler import torch_compat
 from refcompiler.errors import ExportError, LimitError, OptionError, RefCompilerError, first_line
 from refcompiler.export import counting, ranges, state
 from refcompiler.export.paths import Path
-from refcompiler.ir import graphs, records
+from refcompiler.ir import graphs, records, recurrence
 from refcompiler.ir.signature import InputSpec
 from refcompiler.options import limits
 from refcompiler.options.inputs import Input
@@ -118,6 +118,7 @@ def _trace(module: nn.Module, args: Any, kwargs: Any, shapes: Any) -> ExportedPr
             torch.inference_mode(False),
             torch.no_grad(),
             torch_compat.unguarded_pooling(),
+            recurrence.any_length(),
             state.recorded(module, nodes),
             module.register_forward_pre_hook(
                 lambda _, *call: records.restored(call), prepend=True, with_kwargs=True

@@ -79,9 +79,10 @@ class Engine:
                 runtime_cache.attach(self._config, library)
                 if self._is_dynamic:
                     # The default, LAZY, swaps kernels later, when a CUDA graph may hold the old.
+                    # EAGER compiles for each new shape, which a count would bring on most calls.
                     kinds = library.trt.DynamicShapesKernelSpecializationStrategy
-                    chosen = kinds.EAGER if specialises else kinds.NONE
-                    self._config.dynamic_shapes_kernel_specialization_strategy = chosen
+                    kind = kinds.EAGER if specialises and not bindings.has_counts else kinds.NONE
+                    self._config.dynamic_shapes_kernel_specialization_strategy = kind
             self.runtime_cache = runtime_cache
             self._latest: _Context | None = self._new_context()
         # TensorRT needs a plain run between a change of shapes and a capture. Each recent set of

@@ -38,6 +38,9 @@ class GraphWriter:
                 record["kwargs"] = {k: values.encode(x, other) for k, x in node.kwargs.items()}
             if with_examples and node.op in ("placeholder", "call_function"):
                 record["example"] = values.encode(graphs.value(node), self._example)
+            if with_examples and node.op == "placeholder":
+                for count, (low, _, high) in symbols.count_ranges(graphs.value(node)).items():
+                    record.setdefault("counts", {})[expressions.encode(count)] = [low, high]
             nodes.append(record)
         return nodes
 
@@ -91,4 +94,6 @@ class GraphWriter:
         if isinstance(value, symbols.SYMBOLIC):
             return {"size": sizes([value])[0]}
         dtype = values.encode(value.dtype)["dtype"]
-        return {"tensor": [dtype, sizes(value.shape), sizes(value.stride())]}
+        # A stride may be made of a count that no size in the graph has. Conversion reads it as 0.
+        strides = [0 if symbols.depends_on_data(x) else x for x in value.stride()]
+        return {"tensor": [dtype, sizes(value.shape), sizes(strides)]}
