@@ -29,6 +29,7 @@ from torch._dynamo.source import LocalSource
 from torch._meta_registrations import pooling_output_shape
 from torch._ops import OperatorBase, OpOverload, OpOverloadPacket
 from torch._prims_common import make_contiguous_strides_for
+from torch._subclasses import fake_impls
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.autograd import forward_ad
@@ -227,16 +228,21 @@ def pytree_children(container: Any) -> list[Any]:
 # Symbolic sizes
 
 
-def size_oblivious(is_on: bool) -> Any:
-    """A block in which PyTorch traces a general form of an op where it can, and adds no guard."""
-    return (
-        experimental_config.patch(backed_size_oblivious=is_on)
-        if is_on
-        else contextlib.nullcontext()
-    )
+@contextlib.contextmanager
+def size_oblivious() -> Iterator[None]:
+    """Have PyTorch trace the general form of an op where it can, and so add fewer guards."""
+    config: Any = experimental_config
+    kernels, op = fake_impls.op_implementations_dict, torch.ops.aten.slice.Tensor
+    # Older releases would give a slice a size that is unknown until the graph runs.
+    guarded = {op: config.patch(backed_size_oblivious=False)(kernels[op])}
+    with (
+        config.patch(backed_size_oblivious=True),
+        mock.patch.dict(kernels, guarded if torch.__version__ < "2.13" else {}),
+    ):
+        yield
 
 
-assume = torch._check  # records that a condition on symbolic sizes holds
+assume: Callable[[Any], None] = torch._check  # records that a condition on symbolic sizes holds
 
 
 def bound_from_above(size: torch.SymInt, most: int) -> None:

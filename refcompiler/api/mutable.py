@@ -23,12 +23,16 @@ class MutableTorchTensorRTModule(nn.Module):
     weight guard see it on the next call, which compiles again. Our own state lives in the subclass.
     """
 
+    original_model: nn.Module
+    _options: dict[str, Any]
+    _ranges: list[Any]
+
     def __new__(cls, pytorch_model: nn.Module, **options: Any) -> Any:
         if not isinstance(pytorch_model, nn.Module):
             raise OptionError(f"expected an nn.Module, not {type(pytorch_model).__name__}")
         if isinstance(pytorch_model, MutableTorchTensorRTModule):
             pytorch_model = pytorch_model.original_model
-        kind, given, ranges = type(pytorch_model), dict(options), []
+        kind, given, ranges = type(pytorch_model), dict(options), list[Any]()
         budget = options.pop("weight_streaming_budget", None)
         if options.pop("immutable_weights", False):
             raise OptionError("a mutable module cannot have immutable_weights")
@@ -52,7 +56,7 @@ class MutableTorchTensorRTModule(nn.Module):
             "_ranges": ranges,
             "__module__": kind.__module__,
         }
-        self = object.__new__(type(kind.__name__, (cls, kind), members))
+        self: Any = object.__new__(type(kind.__name__, (cls, kind), members))
         object.__setattr__(self, "__dict__", vars(pytorch_model))
         return self
 
@@ -87,7 +91,8 @@ class MutableTorchTensorRTModule(nn.Module):
 
 def _restore(model: nn.Module, options: dict[str, Any], ranges: list[Any]) -> Any:
     module: Any = MutableTorchTensorRTModule(model, **options)
-    module._ranges[:] = ranges
+    if ranges:
+        module.set_expected_dynamic_shape_range(*ranges)
     return module
 
 

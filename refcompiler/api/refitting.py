@@ -65,7 +65,7 @@ def _capture(old: CompiledModule, module: Any) -> Program:
     except OptionError:
         # The compiled program may have been traced with fewer guards; see `tuning.variant_search`.
         if old.convention.signature.ranges and not _is_exported(module):
-            with contextlib.suppress(RefCompilerError), torch_compat.size_oblivious(True):
+            with contextlib.suppress(RefCompilerError), torch_compat.size_oblivious():
                 return _capture_once(old, module)
         raise
 

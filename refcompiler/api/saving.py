@@ -128,8 +128,9 @@ def load(
             module, *others = [_restore(each, blobs, target, names) for each in records]
             module.hold(others)
         vars(module).update(attributes.decode(content.get("attributes", {})))
-        for name, x in content.get("extra_files", {}).items() if extra_files is not None else ():
-            extra_files[name] = x if isinstance(x, str) else blobs.by_name[x["blob"]].tobytes()
+        if extra_files is not None:
+            for name, x in content.get("extra_files", {}).items():
+                extra_files[name] = x if isinstance(x, str) else blobs.by_name[x["blob"]].tobytes()
         return module
     except torch.OutOfMemoryError as error:
         raise out_of_memory(f"loading {source}", error) from None

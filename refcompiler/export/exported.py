@@ -36,6 +36,7 @@ def capture(model: Any, examples: tracing.Examples | None, device: torch.device 
             "compile a function with ir='torch_compile'"
         )
     if not needs_tracing(model):
+        assert isinstance(model, GraphModule)
         traced = graphs.value(graphs.placeholders(model.graph))
         device = device or tracing.choose_device(tracing.weights_of(model), [*given, *traced])
         return _from_unlifted(unlifting.from_module(model), examples, device)

@@ -72,7 +72,7 @@ class Path:
 
         def begin(_: nn.Module, args: Any, kwargs: Any) -> None:
             given = pytree.tree_leaves(records.as_tuples((args, kwargs)))
-            sizes = [size for x in graphs.tensors_in(given) for size in x.shape]
+            sizes: list[Any] = [size for x in graphs.tensors_in(given) for size in x.shape]
             found = next((n.node.shape_env for n in sizes if isinstance(n, torch.SymInt)), None)
             if found not in (None, self._shape_env):  # a new trace, not a model that calls itself
                 self._shape_env, self._branches = found, []
@@ -88,7 +88,9 @@ class Path:
                 return self._record(test, isinstance(test, sympy.Ne))
             return self._record(test, _DECIDE(condition))
 
-        comparisons = {name: self._pretending(compare) for name, compare in _COMPARISONS.items()}
+        comparisons: dict[str, Any] = {
+            name: self._pretending(compare) for name, compare in _COMPARISONS.items()
+        }
         with (
             model.register_forward_pre_hook(begin, prepend=True, with_kwargs=True),
             mock.patch.object(torch.SymBool, "__bool__", decide),
@@ -133,4 +135,5 @@ def _is_models(caller: FrameType) -> bool:
     """Whether the model asks, and not PyTorch. `if size % 2` asks through `SymInt.__bool__`."""
     if caller.f_code.co_name == "__bool__" and caller.f_back:
         caller = caller.f_back
-    return not caller.f_code.co_filename.startswith(_TORCH)
+    is_guard = "__name__" not in caller.f_globals  # Dynamo checks its guards with `eval`
+    return not is_guard and not caller.f_code.co_filename.startswith(_TORCH)

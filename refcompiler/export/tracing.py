@@ -107,6 +107,8 @@ def export(
     advice = " If the model runs on these inputs, try ir='torch_compile'."
     if isinstance(failure, GuardOnDataDependentSymNode):
         advice = " For control flow that depends on data, use ir='torch_compile'."
+        if any(hasattr(part, "fake_quant_enabled") for part in module.modules()):
+            advice = " Its FakeQuantize modules branch on their buffers; use ir='torch_compile'."
     raise ExportError(
         f"{_cause(failure)}\ntorch.export could not capture {type(module).__name__}.{advice}"
     ) from failure

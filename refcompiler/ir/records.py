@@ -51,7 +51,8 @@ def as_tuples(nest: Any) -> Any:
         names = dict.fromkeys(
             [*(f.name for f in dataclasses.fields(x)), *getattr(x, "__dict__", ())]
         )
-        return _stand_in_for(type(x), tuple(names))(*(as_tuples(getattr(x, n)) for n in names))
+        original: Any = type(x)
+        return _stand_in_for(original, tuple(names))(*(as_tuples(getattr(x, n)) for n in names))
 
     return pytree.tree_map(convert, nest) if any(map(_is_plain, pytree.tree_leaves(nest))) else nest
 

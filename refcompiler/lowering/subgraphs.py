@@ -88,7 +88,7 @@ class SubgraphTracer:
         try:
             return self.trace(function, inputs)
         except NarrowsShapes:
-            with torch_compat.size_oblivious(True):
+            with torch_compat.size_oblivious():
                 return self.trace(function, inputs)
 
     def viewed(self, node: Node) -> Node | None:

@@ -55,10 +55,10 @@ class CompiledModule(nn.Module):
         self._checks_strides = any(spec.strides for spec in convention.signature.specs)
         # A call that writes must not run between another's reads and writes. Under `torch.compile`
         # the buffers belong to the model, whose other graphs and shapes have modules of their own.
-        self._write_lock: streams.WriteLock | None = None
+        self.write_lock: streams.WriteLock | None = None
         if convention.state or convention.mutated:
             lock_for = streams.WriteLock if convention.call else streams.shared_write_lock
-            self._write_lock = lock_for(self.device)
+            self.write_lock = lock_for(self.device)
         self._checked: set[Hashable] = set()
         self._others: tuple[CompiledModule, ...] = ()
         self._chosen: dict[Hashable, CompiledModule] = {}  # the other variant for each shape seen
@@ -69,7 +69,7 @@ class CompiledModule(nn.Module):
         # With no PyTorch ops a call has no side effects and cannot fail on its data. It may then
         # start before the weight guard has run, and be thrown away if the weights changed.
         is_replayed = isinstance(self.runner, runners.CudaGraphRunner)
-        self.can_start_early = is_replayed and not summary.fallbacks and self._write_lock is None
+        self.can_start_early = is_replayed and not summary.fallbacks and self.write_lock is None
 
     @property
     def body(self) -> GraphModule:
@@ -87,15 +87,11 @@ class CompiledModule(nn.Module):
 
     def hold(self, others: Sequence["CompiledModule"]) -> None:
         """Pass calls of other sizes to these modules, which then work on this one's state."""
-        self._others = tuple(other._with_state(self.convention.state) for other in others)
+        self._others = tuple(_with_state(other, self.convention.state) for other in others)
         for number, other in enumerate(self._others, start=2):
-            other._write_lock = self._write_lock or other._write_lock
+            other.write_lock = self.write_lock or other.write_lock
             other.trained_weight = self.trained_weight
             self.add_module(f"_variant_{number}", other)
-
-    def _with_state(self, state: list[torch.Tensor]) -> "CompiledModule":
-        convention = dataclasses.replace(self.convention, state=state)
-        return CompiledModule(convention, self.body, self.summary, self.precisions, self.settings)
 
     # Hooks still run. This skips only the wrapper that supports `Module.compile`, to save time.
     __call__ = torch_compat.call_module
@@ -157,9 +153,9 @@ class CompiledModule(nn.Module):
 
     def run(self, inputs: Sequence[Any], key: Hashable) -> Sequence[Any]:
         """Run on flat inputs, given their key from `check`."""
-        if self._write_lock is None:
+        if self.write_lock is None:
             return self.runner.write_back(inputs, self.compute(inputs, key))
-        with self._write_lock:
+        with self.write_lock:
             return self.runner.write_back(inputs, self.compute(inputs, key))
 
     def compute(self, inputs: Sequence[Any], key: Hashable) -> Sequence[Any]:
@@ -190,7 +186,7 @@ class CompiledModule(nn.Module):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledModule":
         """The copy has its own state and hooks. It shares the engines, which never change."""
-        twin = self._with_state(copy.deepcopy(self.convention.state, memo))
+        twin = _with_state(self, copy.deepcopy(self.convention.state, memo))
         twin.hold(self._others)
         memo[id(self)] = twin
         for name in vars(self).keys() - (vars(twin).keys() - _MODULE_ATTRIBUTES):
@@ -241,6 +237,11 @@ class CompiledModule(nn.Module):
 
     def extra_repr(self) -> str:
         return f"executor={self.executor}, device={self.device}"
+
+
+def _with_state(like: CompiledModule, state: list[torch.Tensor]) -> CompiledModule:
+    convention = dataclasses.replace(like.convention, state=state)
+    return CompiledModule(convention, like.body, like.summary, like.precisions, like.settings)
 
 
 def _addresses(values: Sequence[Any]) -> list[int]:

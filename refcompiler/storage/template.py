@@ -32,7 +32,7 @@ class Template:
     @classmethod
     def of(cls, source: Graph) -> "Template":
         """Take an exported graph, before any pass has changed it."""
-        graph, weights, regions = Graph(), {}, []
+        graph, weights = Graph(), {}
         copies = {node: graph.placeholder(node.name) for node in graphs.placeholders(source)}
         named: dict[str, Node] = {}
         for node in source.find_nodes(op="get_attr"):
@@ -41,7 +41,7 @@ class Template:
                 if name not in named:
                     named[name] = graph.placeholder(f"weight{len(named)}")
                 copies[node], weights[name] = named[name], [weight.dtype, list(weight.shape)]
-        regions = [[] for _ in graph.nodes]
+        regions: list[Any] = [[] for _ in graph.nodes]
         for node in source.nodes:
             if node not in copies:
                 copies[node] = copy = graph.node_copy(node, copies.__getitem__)

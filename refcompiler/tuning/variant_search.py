@@ -185,7 +185,7 @@ class Search:
         self._is_oblivious = self.traces[0].is_oblivious
 
     def _trace(self, examples: tracing.Examples, path: Path) -> Trace:
-        with torch_compat.size_oblivious(self._is_oblivious):
+        with torch_compat.size_oblivious() if self._is_oblivious else contextlib.nullcontext():
             found = tracing.export(self._model, examples, self._device, path)
         sizes = coverage.sizes_of(tracing.input_specs(found, self._leaves), self._leaves)
         bounds = [

@@ -8,9 +8,10 @@ from unittest import mock
 import pytest
 import torch
 
-from refcompiler import RefCompilerError, RefCompilerWarning, torch_compat
+from refcompiler import Input, RefCompilerError, RefCompilerWarning, torch_compat
 from refcompiler.conversion.library import Library
 from refcompiler.conversion.translate import Bindings, InputBinding, OutputBinding
+from refcompiler.conversion.workarounds import kernels
 from refcompiler.runtime import controls, engine, streams
 
 from ..models import build
@@ -19,7 +20,7 @@ from ..models import build
 class Rig:
     """An `Engine` with one input and one output, whose contexts record their calls."""
 
-    def __init__(self, is_dynamic, streamable=0):
+    def __init__(self, is_dynamic, streamable=0, specialises=True):
         self.library, self.contexts = Library("tensorrt_rtx"), []
         self.library.runtime = mock.Mock()
         loaded = self.library.runtime.deserialize_cuda_engine.return_value
@@ -32,7 +33,9 @@ class Rig:
             [OutputBinding("y", torch.float32, torch.float32, None)],
             is_dynamic,
         )
-        self.engine = engine.Engine(self.library, bindings, b"", torch.device("cpu"), mock.Mock())
+        self.engine = engine.Engine(
+            self.library, bindings, b"", torch.device("cpu"), mock.Mock(), specialises
+        )
 
     def new_context(self, config):
         context = mock.Mock()
@@ -58,6 +61,7 @@ class Rig:
 def no_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device", mock.MagicMock())
     monkeypatch.setattr(torch_compat, "current_device", lambda: None)
+    monkeypatch.setattr(torch_compat, "is_capturing", lambda: False)
     monkeypatch.setattr(streams, "StreamLock", mock.MagicMock())
     monkeypatch.setattr(streams, "handle_of_current", lambda index: 7)
     monkeypatch.setattr(engine, "empty_strided_cuda", lambda shape, *_: torch.empty(shape))
@@ -172,3 +176,12 @@ def test_layers_are_timed_on_a_context_of_their_own_after_a_warm_up():
     assert rig.engine.time_layers([torch.ones(2)], 3) == [("fused", "[add/1]", 0.5)] * 3
     rig.run(2)
     rig.contexts[0].execute_async_v3.assert_called_once()
+
+
+@pytest.mark.parametrize(("groups", "strategy"), [(1, "EAGER"), (2, "NONE")])
+def test_a_dynamic_grouped_convolution_keeps_its_general_kernels(groups, strategy):
+    shapes = {"min_shape": (1, 8, 4, 4), "opt_shape": (2, 8, 4, 4), "max_shape": (3, 8, 4, 4)}
+    layer = torch.nn.Conv2d(8, 8, 3, groups=groups)
+    [segment] = build(layer, Input(shapes), device="cpu").children()
+    rig = Rig(True, specialises=kernels.may_specialise(segment.source, Library("tensorrt_rtx")))
+    assert rig.config.dynamic_shapes_kernel_specialization_strategy.name == strategy
