@@ -27,6 +27,17 @@ for width in (4, 8):
     add(f"narrow-groups/{width}", grouped, (Dynamic(1, 2, 4), 13 * width, side, side))
 
 
+def two_windows(groups):
+    """Layers that differ only in their window, which a cache of kernels could confuse."""
+    sizes = [(3, 1), (5, 1), (3, 1), (5, 2), (5, 1)]
+    layers = [nn.Conv2d(96, 96, size, stride, size // 2, groups=groups) for size, stride in sizes]
+    return nn.Sequential(*(x for layer in layers for x in (layer, nn.Conv2d(96, 96, 1), nn.ReLU())))
+
+
+for groups in (1, 96):
+    add(f"two-windows/{groups}", partial(two_windows, groups), (Dynamic(1, 2, 4), 96, side, side))
+
+
 class OneToken(nn.Module):
     """The tail of a language model's prefill, which needs the logits of one token only."""
 

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Graph
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from refcompiler import torch_compat
-from refcompiler.ir import symbols
+from refcompiler.ir import graphs, symbols
 from refcompiler.ir.ops import aten
 
 # Past this many steps, over all layers and directions, an unrolled layer takes minutes to build.
@@ -68,6 +69,12 @@ def is_unrolled(x: Tensor, *rest: Any) -> bool:
     *_, layers, _, _, bidirectional, batch_first = rest
     length = symbols.expression(x.shape[batch_first])
     return bool(length.is_Integer and length * layers * (1 + bidirectional) <= _MAX_STEPS)
+
+
+def has_dynamic_loop(graph: Graph) -> bool:
+    """Whether an engine for this graph loops over dynamic sizes. No CUDA graph can capture that."""
+    layers = [getattr(aten, name).input for name in CELLS]
+    return any(n.target in layers and symbols.symbols_in(graphs.value(n)) for n in graph.nodes)
 
 
 @contextlib.contextmanager

@@ -41,7 +41,10 @@ def choose(body: GraphModule, convention: CallingConvention, settings: Settings)
 
 def _may_capture(segments: Sequence[Segment]) -> bool:
     """A CUDA graph would hold a streaming engine's context, and so stop its budget changing."""
-    return all(isinstance(x.engine, Engine) and not x.engine.streamable_size for x in segments)
+    return all(
+        isinstance(x.engine, Engine) and not (x.engine.streamable_size or x.has_dynamic_loop)
+        for x in segments
+    )
 
 
 class GraphRunner:

@@ -8,6 +8,7 @@ from torch import nn
 from torch.fx import Graph
 
 from refcompiler.conversion.translate import Bindings
+from refcompiler.ir import recurrence
 from refcompiler.runtime.bypass import Bypass
 from refcompiler.runtime.cuda_graphs import CudaGraphCache
 from refcompiler.runtime.engine import Engine
@@ -29,6 +30,7 @@ class Segment(nn.Module):
         self.source: Graph | None = source  # with its weights on the host, for `save`
         self.bindings, self.engine, self._device = bindings, engine, device
         self.is_small = isinstance(engine, Engine) and engine.is_small
+        self.has_dynamic_loop = recurrence.has_dynamic_loop(source)
         self._cuda_graphs: CudaGraphCache | None = None
         self._bypass = Bypass(source, device) if bindings.has_counts else None
         self._returns_as_is = all(

@@ -112,7 +112,7 @@ class Experts(nn.Module):
 
 def test_each_routed_expert_is_an_engine_that_runs_only_if_it_has_tokens(tmp_path, monkeypatch):
     model, other = Experts().to(DEVICE).eval(), Experts().to(DEVICE).eval()
-    compiled = build(other, ranged(1, 5, 12, 6), min_block_size=5)
+    compiled = build(other, ranged(1, 5, 12, 6), min_block_size=5, use_cuda_graphs=False)
     compiled = refcompiler.refit(reloaded(compiled, tmp_path), model)
     segments = segments_of(compiled).values()
     assert (len(segments), accelerated_ops(compiled).count("aten.linear.default")) == (5, 9)
@@ -123,7 +123,7 @@ def test_each_routed_expert_is_an_engine_that_runs_only_if_it_has_tokens(tmp_pat
             segment, "engine", lambda x, run=segment.engine: ran.append(1) or run(x)
         )
     compiled(torch.randn(1, 6, device=DEVICE))
-    assert len(ran) <= 3  # the router, unless a CUDA graph replays it, and two experts
+    assert len(ran) == 3  # the router and two experts
 
 
 def test_an_error_of_eager_at_a_count_of_0_is_kept():
