@@ -98,6 +98,15 @@ torchvision(
 )
 torchvision("vit_b_16 swin_t", square(224))
 torchvision("r3d_18", Random(BATCH, 3, Guarded(4, 8, 16), 112, 112))
+PAIR = [Random(BATCH, 3, 128, 160, within=(-1, 1))] * 2
+add(
+    "torchvision",
+    "raft_small",
+    partial(create, "torchvision.models", "get_model", "raft_small"),
+    *PAIR,
+    names=["image2"],
+    num_flow_updates=2,
+)
 timm(
     """
     resnet18 seresnet50 ecaresnet50d resnest50d res2net50_26w_4s resnetv2_50 resnet50_gn repvgg_a2
