@@ -17,7 +17,6 @@ backend which the mutants are built on. The command exits with 1 if any mutant s
 import argparse
 import contextlib
 import importlib
-import json
 import sys
 import threading
 import unittest
@@ -26,31 +25,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from refcompiler.storage.container import digest
 from refcompiler.testing.cases import TIERS, Cases
-from refcompiler.testing.gradients import WithGradients
-from refcompiler.testing.oracle.op_kinds import name_of
 from refcompiler.testing.outcomes import Outcome
-from refcompiler.testing.runner import catalog
+from refcompiler.testing.runner import catalog, op_usage
 from refcompiler.testing.runner.isolation import Worker
-from refcompiler.torch_compat import TorchDispatchMode
 
 CPU = torch.device("cpu")
 TIMEOUT = 300
 SUITE = catalog.suite_folder()
-CACHE = SUITE.parent / ".pytest_cache" / "ops_by_case.json"
-
-
-class OpRecorder(TorchDispatchMode):
-    supports_higher_order_operators = True
-
-    def __init__(self):
-        super().__init__()
-        self.counts = {}
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.counts[name_of(op)] = self.counts.get(name_of(op), 0) + 1
-        return op(*args, **kwargs or {})
+CACHE_FOLDER = SUITE.parent / ".pytest_cache" / "d" / op_usage.CACHE_NAME  # shared with `--op`
 
 
 def case_of(entry):
@@ -63,27 +46,6 @@ def case_of(entry):
     return None
 
 
-def ops_in(entry):
-    """How often eager calls each op in a case's first call; None if that cannot be told."""
-    if (case := case_of(entry)) is None:
-        return None
-    model, [(args, kwargs)] = case.build(CPU), case.calls(CPU, count=1)
-    with torch.no_grad(), OpRecorder() as recorder:
-        (WithGradients(model) if case.training else model)(*args, **kwargs)
-    return recorder.counts
-
-
-def ops_by_case(entries):
-    """Cached for as long as no file of cases changes."""
-    sources = sorted(x for x in SUITE.rglob("*.*") if x.suffix in (".py", ".txt"))
-    key = digest(b"".join(x.read_bytes() for x in sources if x.parent.name != "expectations"))
-    cached = json.loads(CACHE.read_text()).get(key, {}) if CACHE.exists() else {}
-    cached.update({entry.id: ops_in(entry) for entry in entries if entry.id not in cached})
-    CACHE.parent.mkdir(exist_ok=True)
-    CACHE.write_text(json.dumps({key: cached}))
-    return cached
-
-
 def candidates(mutant, entries, ops):
     """The cases that reach a mutant's ops. Those that consist mostly of these ops come first."""
     wanted, trains = set(getattr(mutant, "ops", ())), getattr(mutant, "training", False)
@@ -91,12 +53,13 @@ def candidates(mutant, entries, ops):
     def share(entry):
         if not wanted:  # a fault of no one op is likely one of aliasing or state
             return entry.job["module"].startswith("conformance.semantics")
-        counts = ops[entry.id] or {}
-        own = sum(count for name, count in counts.items() if name in wanted)
+        counts = ops[entry.id]
+        own = sum(count for name, count in counts.items() if name.partition(".")[2] in wanted)
         return own**2 / (sum(counts.values()) + 1)
 
     entries = [entry for entry in entries if entry.training or not trains]
-    reaching = [x for x in entries if not wanted or ops[x.id] is None or share(x)]
+    # A contract's ops are not known, so it may reach any.
+    reaching = [x for x in entries if not wanted or not ops[x.id] or share(x)]
     return sorted(reaching, key=share, reverse=True)
 
 
@@ -122,7 +85,7 @@ def main(options):
         for entry in catalog.entries_in(SUITE)
         if entry.tier in tiers and (options.training or not entry.training)
     ]
-    ops = ops_by_case(entries)
+    ops = op_usage.of_built_in_cases({x.id: x.job for x in entries}, CPU, CACHE_FOLDER)
 
     control, lock = Worker(options.control, "cpu", threads=1), threading.Lock()
 

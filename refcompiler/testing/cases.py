@@ -205,7 +205,7 @@ class Cases(NeedsPlugin):
         self.by_id: dict[str, Case | Deferred] = {}
 
     def add(self, name: str, model: Net | Callable[..., Any], *args: Any, **fields: Any) -> None:
-        if (cited := fields.setdefault("requirement", self._requirement)) and cited not in TITLES:
+        if (cited := fields.get("requirement", self._requirement)) and cited not in TITLES:
             raise ValueError(f"case {name} cites {cited!r}, which is not in the specification")
         self._keep(Case(f"{self.area}/{name}".replace("torch.", ""), model, args, **fields))
 

@@ -45,7 +45,7 @@ def test_the_mutation_score_counts_a_catch_and_a_survivor(monkeypatch, capsys, t
     """The mutant that only gets gradients wrong survives, since these cases compute none."""
     entries = [standard_tier()[f"operators/{op}/float32"] for op in ("sub", "add-alpha")]
     monkeypatch.setattr(catalog, "entries_in", lambda folder: entries)
-    monkeypatch.setattr(mutation_score, "CACHE", tmp_path / "ops.json")
+    monkeypatch.setattr(mutation_score, "CACHE_FOLDER", tmp_path)
     chosen = ["--only", "ignored_alpha", "relu_has_a_slope_at_zero"]
     assert mutation_score.main(mutation_score.parse(["tests.broken_backends", *chosen])) == 1
     assert capsys.readouterr().out.splitlines() == [
@@ -58,7 +58,7 @@ def test_the_mutation_score_counts_a_catch_and_a_survivor(monkeypatch, capsys, t
 def test_a_case_that_the_control_gets_wrong_catches_nothing(monkeypatch, capsys, tmp_path):
     entries = [standard_tier()["operators/add-alpha/float32"]]
     monkeypatch.setattr(catalog, "entries_in", lambda folder: entries)
-    monkeypatch.setattr(mutation_score, "CACHE", tmp_path / "ops.json")
+    monkeypatch.setattr(mutation_score, "CACHE_FOLDER", tmp_path)
     chosen = ["--only", "ignored_alpha", "--control", "tests.broken_backends:ignored_alpha"]
     assert mutation_score.main(mutation_score.parse(["tests.broken_backends", *chosen])) == 1
     assert "ignored_alpha: SURVIVED 1 cases" in capsys.readouterr().out

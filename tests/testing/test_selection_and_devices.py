@@ -32,7 +32,7 @@ def test_op_selects_by_what_a_case_calls_and_by_what_that_runs(tmp_path):
     report = run(tmp_path, "--tier=quick", "--backend=eager", *chosen)
     found = [case["id"] for case in report["cases"]]
     assert found == ["layers/conv2d-norm/float16", "layers/linear/float16"]
-    [cached] = (tmp_path / "v" / "refcompiler" / "ops").iterdir()
+    [cached] = (tmp_path / "d" / "refcompiler-ops").glob("*.json")
     assert "aten.gelu" in json.loads(cached.read_text())["operators/gelu/float32"]
 
 

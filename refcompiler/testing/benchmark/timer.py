@@ -7,7 +7,6 @@ import gc
 import re
 import statistics
 import time
-import unittest
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from typing import Any
 import torch
 
 from refcompiler import torch_compat
-from refcompiler.testing.adapters import TORCH_COMPILE, Adapter, Compiled, Eager, Request
+from refcompiler.testing.adapters import Adapter, Compiled, Eager, Request
 from refcompiler.testing.cases import Case, Random
 from refcompiler.testing.outcomes import FellBack, Outcome, Result
 from refcompiler.testing.results import report
@@ -95,13 +94,9 @@ class Timer:
         is_reference = isinstance(adapter, Eager)
         if is_reference:  # eager runs the model as written, with no compile options
             case = dataclasses.replace(case, options={}, output_dtypes=None)
-        if reason := claims.unclaimed(case, adapter):
-            raise unittest.SkipTest(f"{adapter.name} does not claim {reason}")
-        if case.breaks_graph or case.recompiles:
-            if TORCH_COMPILE not in adapter.doors:
-                raise unittest.SkipTest(f"{adapter.name} does not claim {TORCH_COMPILE}")
-            frontend = TORCH_COMPILE
-        frontend = frontend or adapter.doors[0]
+        claims.require_features(case, adapter)
+        usable = claims.frontends(dataclasses.replace(case, one_frontend=False), adapter)
+        frontend = frontend if frontend in usable else usable[0]
         if not self._is_warm:  # so that no workload pays for the backend's imports
             with contextlib.suppress(Exception):
                 self._compile(_WARM_UP, frontend)

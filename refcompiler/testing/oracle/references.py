@@ -44,6 +44,7 @@ class DtypeRecorder(TorchDispatchMode):
         self.dtypes: set[torch.dtype] = set()
         self.has_matmul = False
         self.ops: dict[str, set[str]] = collections.defaultdict(set)  # and the dtypes of each
+        self.counts: collections.Counter[str] = collections.Counter()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -53,6 +54,7 @@ class DtypeRecorder(TorchDispatchMode):
         tensors = sorted(filter(torch.is_tensor, leaves), key=lambda x: x.dtype in _SELECTORS)
         names = [str(x.dtype).removeprefix("torch.") for x in tensors]
         self.ops[dispatch.packet_name(func)].update(names[:1])
+        self.counts[dispatch.packet_name(func)] += 1
         if not self.exact_casts:
             rounded = leaves
         else:  # only what is computed can be inexact: not an input, a view or a cast

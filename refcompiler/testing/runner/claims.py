@@ -61,7 +61,7 @@ def require_features(case: Case, adapter: Adapter) -> None:
 
 def _missing_feature(case: Case, adapter: Adapter) -> str | None:
     needs = "graph breaks" if case.breaks_graph else "recompilation"
-    return unclaimed(case, adapter) or (None if frontends(case, adapter) else needs)
+    return _unclaimed(case, adapter) or (None if frontends(case, adapter) else needs)
 
 
 def frontends(case: Case, adapter: Adapter) -> Sequence[str]:
@@ -70,7 +70,7 @@ def frontends(case: Case, adapter: Adapter) -> Sequence[str]:
     return adapter.doors[:1] if case.one_frontend else adapter.doors
 
 
-def unclaimed(case: Case, adapter: Adapter) -> str | None:
+def _unclaimed(case: Case, adapter: Adapter) -> str | None:
     """A feature that the case needs and the adapter does not claim, or None."""
     dtypes = {leaf.dtype for leaf in case.leaves if isinstance(leaf, Random | torch.Tensor)}
     dtypes |= {case.model.dtype} if isinstance(case.model, Net) else set()
