@@ -138,7 +138,6 @@ STARTS = """
     scatter sin special.log sub topk unsqueeze
 """.split()  # noqa: SIM905
 INDEX = opinfo_index.read()[1]
-# A case is held only to the lowest precision in it, so these would loosen the check of other ops.
 NARROWING_CASTS = ["bfloat16", "float", "half"]
 GROUPS = defaultdict(list, {"narrowing-casts": NARROWING_CASTS})
 for op in INDEX:

@@ -128,6 +128,8 @@ class Case:
     exact_casts: bool = False
     training: bool = False  # the model is in training mode, and its gradients are checked too
     requirement: str = ""  # one that it cites, beside those that the suite can infer
+    # Its results come from separate programs, so each is held to the precision of its own.
+    bundled: bool = False
 
     @property
     def leaves(self) -> list[Any]:

@@ -250,3 +250,30 @@ def test_a_malformed_case_is_refused(name, fields):
     cases.add("twice", torch.sin, X)
     with pytest.raises(ValueError, match=f"area/{name}"):
         cases.add(name, torch.sin, X, **fields)
+
+
+def half_beside_single(x):
+    return x.half().sin(), x.sin()
+
+
+def written_through_a_view(x):
+    y = x * 2
+    y[0].copy_(x[0].half().sin())
+    return y, x.sin()
+
+
+@pytest.mark.parametrize("model", [half_beside_single, written_through_a_view])
+def test_each_result_of_a_bundle_is_held_to_the_precision_that_went_into_it(model):
+    def off_in(place):
+        return lambda x: tuple(y * (1 + 2**-11 * (at == place)) for at, y in enumerate(model(x)))
+
+    assert judge(model, off_in(0), X, bundled=True) == "passed: "
+    assert "output[1] is too far" in judge(model, off_in(1), X, bundled=True)
+    assert judge(model, off_in(1), X) == "passed: "
+
+
+def test_a_python_number_passes_its_precision_on():
+    def model(x, error=0.0):
+        return (x[0, 0].half().sin().item() + 2) * x.new_ones(3) * (1 + error)
+
+    assert judge(model, lambda x: model(x, 2**-11), X, bundled=True) == "passed: "

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from refcompiler.testing import progress, requirements
+from refcompiler.testing.oracle.lineage import Lineage
 from refcompiler.testing.oracle.records import (
     Call,
     Record,
@@ -66,6 +67,7 @@ class Oracle:
         output_dtypes: Sequence[torch.dtype | None] | None = None,
         protected: bool = False,
         exact_casts: bool = False,
+        bundled: bool = False,
         profiles: Collection[str] = requirements.PROFILES,
         device: torch.device = torch.device("cpu"),  # noqa: B008
     ) -> None:
@@ -76,37 +78,54 @@ class Oracle:
         recorder = DtypeRecorder(exact_casts)
         self.eager = self._run_eager(recorder)
         self.ops = {name: sorted(dtypes) for name, dtypes in sorted(recorder.ops.items())}
-        self._autocast = low = autocast_dtype(options)
-        dtypes = recorder.dtypes | ({torch.float32} if options.get("truncate_double") else set())
-        tf32 = (
+        self._autocast = autocast_dtype(options)
+        self._options, self._protected = options, protected
+        self._half_accumulation = half_accumulation and not options.get("use_fp32_acc")
+        self._narrowed = {torch.float32} if options.get("truncate_double") else set()
+        self._all_dtypes = dtypes = recorder.dtypes | self._narrowed
+        self._tf32 = (
             tf32
             and recorder.has_matmul
             and torch.float32 in dtypes
             and not options.get("disable_tf32")
         )
-
-        def precision(asked: set[torch.dtype], every_op: bool) -> Precision:
-            lowest = max(asked, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float64)
-            in_half = (
-                half_accumulation and torch.float16 in asked and not options.get("use_fp32_acc")
-            )
-            return Precision(lowest, tf32, in_half, every_op)
-
-        whole = precision(dtypes, False)
-        mixed = whole if low is None else precision(dtypes | {low}, True)
-        self.precision = whole if protected else mixed
-        self.floor = options.get("autocast_tolerance") or max(
-            FLOORS[mixed.lowest], _TF32_FLOOR * tf32
-        )
+        self._has_own_bounds = bundled and len(dtypes) > 1
+        self.precision, self.floor = self._allowance(dtypes)  # the loosest of any result
         outputs = [name for name in self.eager[0].values if name.startswith("output")]
         self._dtypes = dict(zip(outputs, output_dtypes, strict=True)) if output_dtypes else {}
-        self._has_floats = bool(dtypes)
-        self._noisy: list[list[Record]] = []
+        self._noisy: dict[tuple[Precision, int], list[Record]] = {}
         self.closest: Margin | None = None  # the error nearest its bound, over all checks so far
 
     @functools.cached_property
     def exact(self) -> list[Record]:
-        return self._run_widened(None, 0) if self._has_floats else self.eager
+        return self._run_widened(None, 0) if self._all_dtypes else self.eager
+
+    def allowance_for(self, index: int, name: str) -> tuple[Precision, float]:
+        """How coarsely one result of one call may be computed, and its floor."""
+        if self._has_own_bounds and (dtypes := self._lineages[index].get(name)) is not None:
+            return self._allowance(dtypes | self._narrowed)
+        return self.precision, self.floor
+
+    def _allowance(self, dtypes: set[torch.dtype]) -> tuple[Precision, float]:
+        def precision(asked: set[torch.dtype], every_op: bool) -> Precision:
+            lowest = max(asked, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float64)
+            in_half = self._half_accumulation and torch.float16 in asked
+            return Precision(lowest, self._tf32, in_half, every_op)
+
+        whole = precision(dtypes, False)
+        mixed = whole if self._autocast is None else precision(dtypes | {self._autocast}, True)
+        floor = self._options.get("autocast_tolerance") or max(
+            FLOORS[mixed.lowest], _TF32_FLOOR * self._tf32
+        )
+        return whole if self._protected else mixed, floor
+
+    @functools.cached_property
+    def _lineages(self) -> list[dict[str, set[torch.dtype]]]:
+        """For each call, the dtypes that went into each of its tensors."""
+        module, calls, lineage = self._build(), self._calls(), Lineage(self._exact_casts)
+        with progress.stage("eager"), torch.no_grad(), lineage:
+            runs = [record(module, call, self._observe)[0].values for call in calls]
+        return [{k: lineage.of(x) for k, x in run.items() if torch.is_tensor(x)} for run in runs]
 
     @property
     def has_special_results(self) -> bool:
@@ -239,14 +258,15 @@ class Oracle:
         error, size = errors(got), exact.abs().nan_to_num(0, 0, 0) * compared
         scale, spacing = _rms(size), torch.finfo(dtype).tiny * torch.finfo(dtype).eps
         reference_errors = [errors(eager)]
+        precision, floor = self.allowance_for(index, name)
         # Runs with simulated rounding noise only widen the bounds, so make them only on failure.
         for samples in range((4 if got.numel() < _FEW else 1) + 1):
             if samples:
-                noisy = _as_tensor(self._noisy_run(samples - 1)[index].values[name])
+                noisy = _as_tensor(self._noisy_run(precision, samples - 1)[index].values[name])
                 reference_errors += [errors(noisy)] if noisy.shape == exact.shape else []
-            rms_bound = MULTIPLE * max(map(_rms, reference_errors)) + self.floor * scale + spacing
+            rms_bound = MULTIPLE * max(map(_rms, reference_errors)) + floor * scale + spacing
             bounds = MULTIPLE * max(float(each.max()) for each in reference_errors) + spacing
-            limits = bounds + WORST_ELEMENT * self.floor * (size + scale)
+            limits = bounds + WORST_ELEMENT * floor * (size + scale)
             if is_right := as_eager.all() or (_rms(error) <= rms_bound and (error <= limits).all()):
                 break
         worst = tuple(map(int, torch.unravel_index((error / limits).argmax(), got.shape)))
@@ -267,10 +287,10 @@ class Oracle:
         if margin.bound and all(map(math.isfinite, margin)):
             self.closest = max(self.closest or margin, margin, key=lambda each: each.used)
 
-    def _noisy_run(self, sample: int) -> list[Record]:
-        if sample == len(self._noisy):
-            self._noisy.append(self._run_widened(self.precision, sample))
-        return self._noisy[sample]
+    def _noisy_run(self, precision: Precision, sample: int) -> list[Record]:
+        if (precision, sample) not in self._noisy:
+            self._noisy[precision, sample] = self._run_widened(precision, sample)
+        return self._noisy[precision, sample]
 
 
 def tightening(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -55,12 +55,17 @@ class DtypeRecorder(TorchDispatchMode):
         names = [str(x.dtype).removeprefix("torch.") for x in tensors]
         self.ops[dispatch.packet_name(func)].update(names[:1])
         self.counts[dispatch.packet_name(func)] += 1
-        if not self.exact_casts:
-            rounded = leaves
-        else:  # only what is computed can be inexact: not an input, a view or a cast
-            rounded = [] if func is _CAST or is_view(func) else pytree.tree_leaves(result)
-        self.dtypes.update(x.dtype for x in rounded if _is_float(x))
+        self.dtypes |= rounding_dtypes(func, args, result, self.exact_casts)
         return result
+
+
+def rounding_dtypes(func: Any, args: Any, result: Any, exact_casts: bool) -> set[torch.dtype]:
+    """The float dtypes to which a backend may round in one call of an op."""
+    if not exact_casts:
+        rounded = args, result
+    else:  # only what is computed can be inexact: not an input, a view or a cast
+        rounded = () if func is _CAST or is_view(func) else result
+    return {x.dtype for x in pytree.tree_leaves(rounded) if _is_float(x)}
 
 
 class Float64(TorchDispatchMode):

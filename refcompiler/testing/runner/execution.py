@@ -151,6 +151,7 @@ def oracle_for(case: Case, adapter: Adapter, device: torch.device) -> Oracle:
         output_dtypes=case.output_dtypes,
         protected=case.protected,
         exact_casts=case.exact_casts,
+        bundled=case.bundled,
         profiles=adapter.claimed_profiles(),
         device=home,
     )

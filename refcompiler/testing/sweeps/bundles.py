@@ -163,4 +163,5 @@ def _case(case_id: str, parts: Sequence[_Part], training: bool) -> Case:
         may_fall_back=True,  # the `opinfo` area checks what a backend supports, op by op
         recompiles=any(spec.is_dynamic for spec in first),
         training=training,
+        bundled=True,
     )

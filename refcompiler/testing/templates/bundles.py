@@ -99,6 +99,7 @@ def _case(case_id: str, programs: Sequence[Program], axis: Axis, flags: frozense
         exact_casts="exact_casts" in flags,
         may_fall_back="may_fall_back" in flags,
         training=axis.training,
+        bundled=True,
     )
 
 
