@@ -125,7 +125,7 @@ def database() -> dict[str, Any]:
     return {info.full_name.replace("torch.", ""): info for info in source.op_db}
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=256)
 def samples(op_name: str, dtype_name: str) -> dict[str, Sample]:
     """An op's samples by name. They are drawn on the CPU, so every device gets the same ones."""
     info, dtype = database().get(op_name), DTYPES[dtype_name]

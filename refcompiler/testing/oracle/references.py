@@ -62,7 +62,7 @@ class DtypeRecorder(TorchDispatchMode):
 def rounding_dtypes(func: Any, args: Any, result: Any, exact_casts: bool) -> set[torch.dtype]:
     """The float dtypes to which a backend may round in one call of an op."""
     if not exact_casts:
-        rounded = args, result
+        rounded: Any = args, result
     else:  # only what is computed can be inexact: not an input, a view or a cast
         rounded = () if func is _CAST or is_view(func) else result
     return {x.dtype for x in pytree.tree_leaves(rounded) if _is_float(x)}

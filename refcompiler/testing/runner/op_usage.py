@@ -56,7 +56,8 @@ def of_built_in_cases(
         for start in range(0, len(ids), _BATCH)
     ]
     cache.mkdir(parents=True, exist_ok=True)
-    file, found = cache / f"{_version(device)}.json", {}
+    file = cache / f"{_version(device)}.json"
+    found: dict[str, Counts] = {}
 
     def read() -> dict[str, Counts]:
         try:

@@ -1,24 +1,22 @@
 """Finds a sample of each op that suits each variation, and makes one case of them all."""
 
 import dataclasses
-import logging
 import unittest
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import nn
 
 from refcompiler.testing import opinfo
-from refcompiler.testing.cases import Case, Net, Random
+from refcompiler.testing.cases import Case, Net
 from refcompiler.testing.opinfo import Sample
-from refcompiler.testing.sweeps.variations import MOST_ELEMENTS, Function, Specs, Variation
+from refcompiler.testing.sweeps.trials import MOST_ELEMENTS, result_shapes
+from refcompiler.testing.sweeps.variations import Specs, Variation
 from refcompiler.testing.templates import bundles
-from refcompiler.torch_compat import FakeTensorMode
 
 Observer = Callable[..., Any]
-_FAKE_TENSOR_LOG = logging.getLogger(FakeTensorMode.__module__)  # logs each rejected call
+_CPU = torch.device("cpu")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +72,7 @@ def _first_accepted(
         shown = name if sample.args is samples[name].args else sample.described
         label = f"{op_name}/{variation.dtype_name}/{shown} [{variation.name}]"
         # The CPU goes first. It raises an error for an invalid value, which would poison a GPU.
-        for each in dict.fromkeys([torch.device("cpu"), device]):
+        for each in dict.fromkeys([_CPU, device]):
             part = _part(label, sample, variation, observer_for(op_name, sample), each)
             if not (part and _is_accepted(part, each, training)):
                 break
@@ -86,7 +84,7 @@ def _first_accepted(
 def _part(
     label: str, sample: Sample, variation: Variation, observe: Observer | None, device: torch.device
 ) -> _Part | None:
-    if variation.may_be_invalid and not _has_valid_shapes(*sample.as_function(torch.device("cpu"))):
+    if variation.may_be_invalid and result_shapes(*sample.as_function(_CPU)) is None:
         return None
     try:
         op, tensors = sample.runnable(device, may_alias=variation.may_alias)
@@ -100,30 +98,10 @@ def _part(
     # The observer knows only the op's arguments and its own results.
     if observe and (weights or function is not op):
         return None
-    if variation.may_be_invalid and not _has_valid_shapes(function, calls[0]):
+    if variation.may_be_invalid and result_shapes(function, calls[0]) is None:
         return None
     calls = [[x for at, x in enumerate(specs) if at not in weights] for specs in calls]
     return _Part(label, function, calls, weights, observe)
-
-
-def _has_valid_shapes(function: Function, operands: Sequence[Random | torch.Tensor]) -> bool:
-    """Some eager kernels check no sizes, and would read past a resized operand. Fake ones check."""
-
-    def empty(x: Random | torch.Tensor) -> torch.Tensor:
-        if isinstance(x, torch.Tensor):
-            return torch.empty(x.shape, dtype=x.dtype)
-        memory = torch.empty(x.shape_at("opt"), dtype=x.dtype)
-        return x.then(memory) if x.then else memory
-
-    try:
-        with (
-            FakeTensorMode(allow_non_fake_inputs=True),
-            mock.patch.object(_FAKE_TENSOR_LOG, "disabled", True),
-        ):
-            function(*map(empty, operands))
-    except (RuntimeError, ValueError, IndexError, TypeError, AssertionError, ZeroDivisionError):
-        return False
-    return True
 
 
 def _is_accepted(part: _Part, device: torch.device, training: bool) -> bool:

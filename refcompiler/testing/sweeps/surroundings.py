@@ -7,7 +7,9 @@ from typing import Any
 import torch
 
 from refcompiler.testing.cases import Random
+from refcompiler.testing.opinfo import Sample
 from refcompiler.testing.sweeps.variations import Function, Specs, Variation, fixed, unchanged
+from refcompiler.torch_compat import is_alias
 
 
 def as_constants() -> Variation:
@@ -24,6 +26,77 @@ def as_constants() -> Variation:
         return [[Random(1)]] * all(0 < x.numel() <= 125 for x in tensors)
 
     return Variation("constants", calls, surround=surround)
+
+
+def as_integer_constants(dtype: torch.dtype) -> Variation:
+    """A backend folds constants with other code than its kernels', which may lack a dtype."""
+
+    def edit(sample: Sample) -> list[Sample]:
+        return [sample.mapped(lambda x: x.to(dtype) if x.dtype == torch.int32 else x)]
+
+    name = f"{str(dtype).removeprefix('torch.')} constants"
+    return dataclasses.replace(as_constants(), name=name, dtype_name="int32", edit=edit)
+
+
+def on_a_fill() -> Variation:
+    """The first operand is one number throughout. A backend may keep it as that, with no memory."""
+
+    def surround(function: Function, _: list[torch.Tensor]) -> Function:
+        def run(x: torch.Tensor, *others: torch.Tensor) -> Any:
+            return [y + y for y in _tensors(function(torch.full_like(x, 0.5), *others))]
+
+        return run
+
+    return dataclasses.replace(unchanged(), name="on a fill", surround=surround)
+
+
+def after_a_flip() -> Variation:
+    """The op reads an input backwards. A backend may put that off until the input has changed."""
+
+    def calls(tensors: list[torch.Tensor]) -> list[Specs]:
+        first, *others = tensors
+        return unchanged().calls([first.flip(-1), *others]) if first.dim() else []
+
+    def surround(function: Function, _: list[torch.Tensor]) -> Function:
+        def run(x: torch.Tensor, *others: torch.Tensor) -> Any:
+            result = function(x.flip(-1), *others)
+            x.add_(True)
+            return result
+
+        return run
+
+    return Variation("after a flip, then written", calls, surround=surround)
+
+
+def as_views() -> list[Variation]:
+    """For the ops that return views: each sees a later write to its base, and causes none."""
+
+    def edit(sample: Sample) -> list[Sample]:
+        function, tensors = sample.as_function(torch.device("cpu"))
+        copies = [x.clone() for x in tensors]
+        found = filter(torch.is_tensor, _tensors(function(*copies)))
+        return [sample] * any(is_alias(x, y) for y in found for x in copies[:1])
+
+    def of_an_input(function: Function, _: list[torch.Tensor]) -> Function:
+        def run(x: torch.Tensor, *others: torch.Tensor) -> Any:
+            views = function(x, *others)
+            x.mul_(2)
+            return views
+
+        return run
+
+    def of_an_intermediate(function: Function, _: list[torch.Tensor]) -> Function:
+        def run(x: torch.Tensor, *others: torch.Tensor) -> Any:
+            base = x + 1
+            return -_tensors(function(base, *others))[0], base * 3
+
+        return run
+
+    base = dataclasses.replace(unchanged(), may_alias=True, edit=edit)
+    return [
+        dataclasses.replace(base, name="of an input, then written", surround=of_an_input),
+        dataclasses.replace(base, name="of a value read again", surround=of_an_intermediate),
+    ]
 
 
 def between_transposes(base: Variation) -> Variation:

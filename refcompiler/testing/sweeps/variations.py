@@ -10,12 +10,12 @@ import torch
 from refcompiler.testing import opinfo
 from refcompiler.testing.cases import Guarded, Random
 from refcompiler.testing.opinfo import Sample
+from refcompiler.testing.sweeps.trials import MOST_ELEMENTS, results, writes_to_an_operand
 from refcompiler.testing.templates import operands
 from refcompiler.torch_compat import pytree
 
 Specs = list[Random]
 Function = Callable[..., Any]
-MOST_ELEMENTS = 40_000  # in one operand
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,6 +128,55 @@ def preferably_in_shape(*shape: int) -> Variation:
     return dataclasses.replace(base, edit=lambda sample: [*base.edit(sample), sample])
 
 
+def with_equal_sizes(size: int = 4) -> Variation:
+    """All dimensions but those of size 1 get one size, so that taking the wrong one is no error."""
+
+    def redraw(x: torch.Tensor) -> torch.Tensor:
+        shape = [size if length > 1 else 1 for length in x.shape]
+        indices = x.remainder(size) if x.dtype in (torch.int32, torch.int64) else x
+        return _like(indices, shape, False).draw("opt", generator, x.device)
+
+    def edit(sample: Sample) -> Iterable[Sample]:
+        tensors = sample.tensors
+        if (
+            tensors
+            and tensors[0].dim() > 1
+            and all(x.numel() and x.isfinite().all() for x in tensors)
+        ):
+            generator.manual_seed(0)
+            yield from filter(results, [sample.mapped(redraw)])
+
+    def score(tensors: list[torch.Tensor]) -> int:
+        return min(sum(length > 1 for x in tensors[:1] for length in x.shape), 3)
+
+    generator = torch.Generator()
+    return Variation("equal sizes", score=score, edit=edit)
+
+
+def as_long_vector(size: int) -> Variation:
+    """One row, longer than any one thread or tile takes. No result may grow much longer."""
+    base = in_shape(size)
+    return dataclasses.replace(base, edit=lambda sample: filter(results, base.edit(sample)))
+
+
+def broadcast() -> Variation:
+    """Each float operand repeats one row, with a stride of 0. A write to one is undefined."""
+
+    def spec(x: torch.Tensor) -> Random:
+        dims = [dim for dim, size in enumerate(x.shape) if size > 1]
+        if not (dims and x.is_floating_point()):
+            return fixed(x)
+        row = x.narrow(dims[0], 0, 1)
+        return Random(*row.shape, dtype=x.dtype, then=lambda y: y.copy_(row).expand(x.shape))
+
+    return Variation(
+        "broadcast",
+        lambda xs: [[*map(spec, xs)]] * (xs[0].numel() > 1),
+        score=lambda xs: any(x.dim() > 1 and x.numel() > 1 for x in xs[:1]),
+        edit=lambda sample: [] if writes_to_an_operand(sample) else [sample],
+    )
+
+
 def channels_last() -> Variation:
     """Images and volumes with their channels last. Samples of a lower rank become images."""
 
@@ -221,3 +270,50 @@ def on_values(*kinds: str) -> Variation:
         return [[spec(x, kind) for x in tensors] for kind in kinds] * (tensors[0].numel() >= 20)
 
     return dataclasses.replace(preferably_in_shape(4, 9), name="values", calls=calls)
+
+
+def in_bands(dtype: torch.dtype, *bands: tuple[float, float]) -> Variation:
+    """One call for each interval. The bound follows a result's size, so each needs its own call."""
+
+    def calls(tensors: list[torch.Tensor]) -> list[Specs]:
+        def spec(x: torch.Tensor, band: tuple[float, float]) -> Random:
+            return Random(*x.shape, dtype=dtype, within=band) if x.is_floating_point() else fixed(x)
+
+        return [[spec(x, band) for x in tensors] for band in bands] * (tensors[0].numel() >= 20)
+
+    name = f"bands of {str(dtype).removeprefix('torch.')}"
+    return dataclasses.replace(preferably_in_shape(4, 9), name=name, calls=calls)
+
+
+def beyond_float32() -> Variation:
+    """Doubles that are too large for float32, and then too small. Their squares still fit."""
+
+    def calls(tensors: list[torch.Tensor]) -> list[Specs]:
+        scaled = ([x * k if x.is_floating_point() else x for x in tensors] for k in (1e60, 1e-60))
+        return [[*map(fixed, each)] for each in scaled] * (tensors[0].numel() > 1)
+
+    def edit(sample: Sample) -> Iterable[Sample]:
+        widened = sample.mapped(lambda x: x.double() if x.is_floating_point() else x)
+        return in_dtype(torch.float64).edit(widened)
+
+    return Variation("beyond float32", calls, edit=edit)
+
+
+def on_all_pairs(*values: float) -> Variation:
+    """Two operands that pair each of these values with each. Random draws seldom meet (0, 0)."""
+    column = torch.tensor(values)[:, None].expand(-1, len(values))
+    return on_operands(column, column.T)
+
+
+def on_operands(first: torch.Tensor, second: torch.Tensor | float) -> Variation:
+    """A binary op gets these operands, whatever its sample had."""
+
+    def edit(sample: Sample) -> list[Sample]:
+        is_binary = len(sample.args) == len(sample.tensors) == 2
+        return [dataclasses.replace(sample, args=(first, second))] * is_binary
+
+    kinds = [getattr(x, "dtype", x) for x in (first, second)]
+    name = "{} with {}".format(*kinds).replace("torch.", "")
+    return Variation(
+        name, dtype_name="float32" if first.is_floating_point() else "int32", edit=edit
+    )

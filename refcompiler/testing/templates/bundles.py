@@ -40,6 +40,8 @@ class Axis:
 
 
 def add(cases: Cases, template: Template, name: str, axis: Axis, tier: str = "standard") -> None:
+    if "full_tier" in template.flags and not axis.training:
+        tier = "full"
     make = functools.partial(bundle, template, axis)
     cases.defer(f"{template.name}/{name}", make, tier, training=axis.training)
 

@@ -4,6 +4,7 @@ import ast
 import copy
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ FLAGS = (
     "exact_casts",
     "float32_only",
     "no_gradients",
+    "full_tier",
     "may_fall_back",
 )
 OPERANDS = ("X", "W", "B", "I", "M")
@@ -55,14 +57,15 @@ class Template:
 @functools.cache
 def read(folder: Path) -> list[Template]:
     """The templates in a folder's `.txt` files."""
-    return [
-        _template(definition, path)
-        for path in sorted(folder.glob("*.txt"))
-        for definition in ast.parse(path.read_bytes(), path).body
-    ]
+    return [x for path in sorted(folder.glob("*.txt")) for x in parse(path.read_bytes(), str(path))]
 
 
-def _template(definition: ast.stmt, path: Path) -> Template:
+def parse(source: str | bytes, path: str = "<template>") -> list[Template]:
+    """The templates in a text. `path` names it in an error."""
+    return [_template(definition, path) for definition in ast.parse(source, path).body]
+
+
+def _template(definition: ast.stmt, path: str) -> Template:
     where = f"{path}, line {definition.lineno}"
     if not (
         isinstance(definition, ast.FunctionDef) and isinstance(definition.body[-1], ast.Return)
@@ -71,6 +74,9 @@ def _template(definition: ast.stmt, path: Path) -> Template:
     flags = frozenset(map(ast.unparse, definition.decorator_list))
     if unknown := flags.difference(FLAGS):
         raise ValueError(f"{where}: {', '.join(unknown)} is not one of {', '.join(FLAGS)}")
+    for node in _pairwise_in(definition.body):
+        if not node.args or len(_pairwise_in([node])) > 1:
+            raise ValueError(f"{where}: a `pairwise` needs choices, and none may hold another")
     programs: list[list[ast.stmt]] = [[]]
     for statement in definition.body:
         programs[-1] += _one_name_each(statement)
@@ -98,11 +104,21 @@ def _walk(statements: Statements) -> Iterator[Any]:
     return (node for statement in statements for node in ast.walk(statement))
 
 
+def _pairwise_in(statements: Statements) -> list[Any]:
+    return [node for node in _walk(statements) if is_call(node, "pairwise")]
+
+
 def _expand(program: Statements, is_base: bool) -> Iterator[tuple[Statements, bool]]:
-    """Each combination of `each` choices, with the base and with each single change of a `vary`."""
+    """Each combination of `each` choices, with the base and with each single change of a `vary`.
+
+    In each of those, every choice of a `pairwise` then meets every choice of each other one.
+    """
     choice = next((node for node in _walk(program) if is_call(node, "each", "vary")), None)
     if choice is None:
-        yield program, is_base
+        nodes = _pairwise_in(program)
+        for row in _covering(tuple(len(node.args) for node in nodes)):
+            picks = {node: node.args[index] for node, index in zip(nodes, row, strict=True)}
+            yield replaced(list(program), picks) if picks else program, is_base
         return
     is_change = is_call(choice, "vary")
     for index, alternative in enumerate(
@@ -110,6 +126,27 @@ def _expand(program: Statements, is_base: bool) -> Iterator[tuple[Statements, bo
     ):
         chosen = [replaced(statement, {choice: alternative}) for statement in program]
         yield from _expand(chosen, is_base and not (is_change and index))
+
+
+@functools.cache
+def _covering(counts: tuple[int, ...]) -> list[tuple[int, ...]]:
+    """Few rows of indices, in which every two columns take every two values. The first is all 0."""
+    if len(counts) < 3:
+        return list(itertools.product(*map(range, counts)))
+    cells = [(column, index) for column, count in enumerate(counts) for index in range(count)]
+    missing = {(a, b) for a, b in itertools.combinations(cells, 2) if a[0] != b[0]}
+    rows: list[tuple[int, ...]] = []
+    while missing:
+        row = dict(min(missing))
+        for column in sorted(set(range(len(counts))) - row.keys()):
+            gains = [
+                sum(tuple(sorted([cell, (column, index)])) in missing for cell in row.items())
+                for index in range(counts[column])
+            ]
+            row[column] = gains.index(max(gains))
+        missing.difference_update(itertools.combinations(sorted(row.items()), 2))
+        rows.append(tuple(index for _, index in sorted(row.items())))
+    return rows
 
 
 def replaced(node: Any, replacements: Mapping[ast.AST, ast.AST]) -> Any:
