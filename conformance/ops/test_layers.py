@@ -91,9 +91,8 @@ for name, (build, shape) in LAYERS.items():
     for dtype in FLOATS:
         is_basic = name in ("linear", "conv2d-norm", "layer_norm")
         tier = quick_if(is_basic and dtype == torch.float16)
-        if dtype == torch.bfloat16 and not is_basic:
-            tier = "full"
-        if name in ("lstm", "gru", "rnn") and dtype != torch.float32:
+        # The area `combinations` has the usual layers in float16.
+        if dtype != torch.float32 and not (is_basic or (name, dtype) == ("conv2d", torch.float16)):
             tier = "full"
         cases.add(
             f"{name}/{dtype}", Net(build, dtype), Random(*shape, dtype=dtype), segments=1, tier=tier

@@ -43,7 +43,7 @@ for template in TEMPLATES:
     add = functools.partial(bundles.add, cases, template)
     usual = "full" if "costly" in template.flags else "standard"
     add("values", VALUES)
-    add("layouts", LAYOUTS, usual)
+    add("layouts", LAYOUTS, "full")
     add("more-layouts", in_layouts("sliced", "stepped"), "full")
     if template.uses("n"):
         add("sizes", SIZES, usual)
@@ -57,7 +57,7 @@ for template in TEMPLATES:
         add("more-integers", in_dtypes(torch.int16, torch.int32), "full")
         add("few-integers", in_dtypes(*INTEGERS, size=5), "full")
     if "float32_only" not in template.flags:
-        add("float16", in_dtypes(torch.float16))
+        add("float16", in_dtypes(torch.float16), "full")
         add("bfloat16", in_dtypes(torch.bfloat16), "full")
         add("float64", in_dtypes(torch.float64), "full")
 

@@ -11,12 +11,18 @@ cases = Cases("operators", one_frontend=True)
 QUICK = {"add", "gelu", "clamp", "ge", "mean", "softmax", "matmul", "slice", "cat", "embedding"}
 
 
+def tier_of(name, dtype):
+    """The areas `operands` and `sweeps` have most of these ops in these two dtypes."""
+    if name not in QUICK and dtype in (torch.float16, torch.int64):
+        return "full"
+    return quick_if(name in QUICK and dtype == torch.float32)
+
+
 def family(table, dtypes, *shapes, within=None):
     for name, function in table.items():
         for dtype in dtypes:
             inputs = [Random(*shape, dtype=dtype, within=within) for shape in shapes]
-            tier = quick_if(name in QUICK and dtype == torch.float32)
-            cases.add(f"{name}/{dtype}", function, *inputs, segments=1, tier=tier)
+            cases.add(f"{name}/{dtype}", function, *inputs, segments=1, tier=tier_of(name, dtype))
 
 
 def named(*functions):
@@ -156,8 +162,7 @@ LOOKUPS = {
 for name, function in LOOKUPS.items():
     for dtype in (torch.float32, torch.float16, torch.int64):
         inputs = Random(4, 5, 6, dtype=dtype), Random(2, 3, dtype=torch.int64, within=(0, 4))
-        tier = quick_if(name in QUICK and dtype == torch.float32)
-        cases.add(f"{name}/{dtype}", function, *inputs, segments=1, tier=tier)
+        cases.add(f"{name}/{dtype}", function, *inputs, segments=1, tier=tier_of(name, dtype))
 
 SPECIAL = torch.tensor([[NAN, 1, -INF, INF], [-1, NAN, 0, 2], [3, -2, INF, 0.5], [1, 2, -3, -INF]])
 WITH_SPECIAL_VALUES = {

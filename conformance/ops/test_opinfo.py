@@ -74,32 +74,23 @@ def make(op_name, dtype_name, name, case_id, device):
     return Case(case_id, function, tensors, observe=observe, one_frontend=one_frontend)
 
 
-# These ops only move data, so a half-precision sample adds little coverage.
-ONLY_MOVES = re.compile(
-    r"split|stack|atleast|flip|view|reshape|squeeze|transpose|permute|expand|chunk|narrow|movedim"
-    r"|conj|resolve|diag|broadcast|unbind|ravel|flatten|roll|rot90|^tile|^m?[TH]$|dropout|empty"
-    r"|^new_|_like|shuffle|contiguous|clone|positive|real|as_strided|unfold|resize"
-)
-
-
 def standard(op_name, by_dtype):
-    """The standard tier's samples, picked by hash: one each in float32, half, and int or bool."""
+    """The standard tier's sample, picked by hash. Sweeps have the op's other dtypes."""
 
     def priority(pair):
         dtype_name, name = pair
         return opinfo.priority(name, f"{op_name}/{dtype_name}")
 
-    groups = [["float32"], ["float16", "bfloat16"], ["int32", "int64", "bool"]]
-    if re.search(r"_loss$|_copy$|^_|^special|unpool|grid_sampler", op_name):  # seldom compiled
-        groups = groups[:1]
-    elif ONLY_MOVES.search(op_name):
-        groups = groups[::2]
+    groups = [["float32"], ["int32", "int64", "bool"]]
     candidates = [[(d, name) for d in group for name in by_dtype.get(d, ())] for group in groups]
-    return {min(pairs, key=priority) for pairs in candidates if pairs}
+    return [min(pairs, key=priority) for pairs in candidates if pairs][:1]
 
+
+# Few models use these ops, and the standard tier has them in `sweeps`.
+SELDOM_USED = r"^special|gamma|^[dhv](stack|split)|^index_reduce|quantile|unpool"
 
 for op_name, by_dtype in opinfo_index.read()[1].items():
-    usual = standard(op_name, by_dtype)
+    usual = [] if re.search(SELDOM_USED, op_name) else standard(op_name, by_dtype)
     for dtype_name, names in by_dtype.items():
         for name in names:
             cases.defer(

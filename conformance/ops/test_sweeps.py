@@ -3,6 +3,7 @@
 import bisect
 import dataclasses
 import functools
+import math
 import re
 from collections import defaultdict
 from typing import NamedTuple
@@ -55,7 +56,19 @@ RARE = (
     r"|floor_|^remainder|^logcumsumexp"
 )
 # Only for these does PyTorch specify a result on all values.
-ELEMENTWISE_AND_REDUCTIONS = ("UnaryUfuncInfo", "BinaryUfuncInfo", "ReductionOpInfo")
+ELEMENTWISE = ("UnaryUfuncInfo", "BinaryUfuncInfo")
+ELEMENTWISE_AND_REDUCTIONS = (*ELEMENTWISE, "ReductionOpInfo")
+NOT_ELEMENTWISE = ("OpInfo", "ShapeFuncInfo", "ReductionOpInfo")
+HAS_GEOMETRY = "conv|pool|interpolate|upsample|grid_sample"  # its integers are windows and strides
+MOVES = r"^(diag|tri[lu]$|cat$|stack|roll|repeat|tile|flip$|index_select|gather|clone)|pad.constant"
+MANY_RESULTS = "^(split|unbind)"  # one for each element or two of a long vector
+HAS_TIES = "sort|median|^mode|kthvalue|topk"  # their indices are compared by what they select
+# Beside the elementwise ops and reductions, these have one right result on NaN and infinity.
+PROPAGATES_NAN = (
+    r"^(add[cr]|aminmax|clamp|cum(sum|prod)|diff|dist|lerp|m(ax|in).reduction|norm)"
+    r"|^(index|scatter)_(add|reduce)|^(masked_fill|where|outer|kron|trace|msort|dot|mv|mm|bmm)$"
+    r"|softm|\.(gelu|glu|leaky_relu|hardswish|normalize|pad|avg_pool|(layer|rms)_norm|(mse|l1)_loss)"
+)
 
 
 class Sweep(NamedTuple):
@@ -63,69 +76,156 @@ class Sweep(NamedTuple):
     left_out: str | None = None
     kinds: tuple[str, ...] = ()  # the classes of OpInfo that it takes; by default, all
     tier: str = "standard"
-    rare_ops: str = "full"  # the tier of the `RARE` ops
+    splits_off_rare_ops: bool = True  # the `RARE` ops get cases of their own, in the full tier
+    only: str = ""  # the ops that it takes, as a regular expression; by default, all
+    requirement: str = ""  # one that its cases cite, beside those that the suite infers
+    span: int = 1  # how many `GROUPS` make one case. An axis that suits few ops joins several.
 
 
+full_sweep = functools.partial(Sweep, tier="full", splits_off_rare_ops=False)
 LAYOUTS = [("transposed", "transposed"), ("channel_slice", "stepped")]
 FIRST, LAST = 0, -1  # among an op's operands
 MIXED = [(torch.float64, LAST), (torch.int32, FIRST), (torch.int32, LAST)]
 SCALARS = [(LAST, 0), (LAST, -2), (LAST, 1.5), (FIRST, 3)]
+# Where a formula cancels, saturates or overflows, and where a float is too large for an integer.
+BANDS = [(-1e-7, 1e-7), (-20, -12), (12, 20), (90, 110), (-110, -90), (-5e9, 5e9), (1e20, 1e21)]
+HALF_BANDS = [(-3, 3), (-1e-3, 1e-3), (-16, -11), (11, 16), (260, 900), (-6e4, 6e4)]
+# No divisor is 0, and no quotient overflows.
+SIGNED = torch.tensor([-127, -8, -3, -1, 1, 2, 7, 8, 127], dtype=torch.int8)
+UNSIGNED = torch.tensor([1, 2, 7, 8, 127, 128, 200, 255], dtype=torch.uint8)
+PROMOTED = [
+    (SIGNED[:, None], SIGNED),
+    (UNSIGNED[:, None], SIGNED),
+    (SIGNED.int(), 2.5),
+    (UNSIGNED, torch.tensor(-3)),
+    (SIGNED.long()[:, None], torch.tensor([True])),
+]
 AXES = {
-    "layouts": Sweep([in_layouts(*pair) for pair in LAYOUTS], READS_MEMORY, rare_ops="standard"),
-    "channels-last": Sweep([variations.channels_last()], NOT_RESIZED, rare_ops="standard"),
-    "offsets": Sweep([in_layouts("offset", "sliced")], READS_MEMORY, tier="full"),
+    "layouts": Sweep(
+        [in_layouts(*pair) for pair in LAYOUTS], READS_MEMORY, splits_off_rare_ops=False
+    ),
+    "channels-last": Sweep([variations.channels_last()], NOT_RESIZED, splits_off_rare_ops=False),
+    "offsets": full_sweep([in_layouts("offset", "sliced")], READS_MEMORY),
     "in-place": Sweep(
         [in_layouts("stepped", None, in_place=True)],
         f"{READS_MEMORY}|{NOT_FUNCTIONALIZED}|{RESHAPES}",
-        rare_ops="standard",
+        splits_off_rare_ops=False,
     ),
-    "sizes": Sweep([resized(-1, 67), resized(0, 1)], NOT_RESIZED),
-    "more-sizes": Sweep([resized(-1, 1031), resized(0, 67)], NOT_RESIZED, tier="full"),
-    "dynamic": Sweep([resized(-1, Guarded(6, 11, 20))], NOT_RESIZED, tier="full"),
-    "0-dim": Sweep([trivial("0-dim", lambda x: not x.dim())], tier="full"),
+    "sizes": Sweep([resized(-1, 67), resized(0, 1)], NOT_RESIZED, tier="full"),
+    "more-sizes": full_sweep([resized(-1, 1031), resized(0, 67)], NOT_RESIZED),
+    "dynamic": full_sweep([resized(-1, Guarded(6, 11, 20))], NOT_RESIZED),
+    "0-dim": full_sweep([trivial("0-dim", lambda x: not x.dim())]),
     "empty": Sweep([trivial("empty", lambda x: not x.numel())]),
     "values": Sweep(
         [on_values("ties", "wide", "tiny", "large-mean")],
         CASTS_TO_INTEGERS,
         ELEMENTWISE_AND_REDUCTIONS,
-        rare_ops="standard",
+        splits_off_rare_ops=False,
     ),
     "special": Sweep(
         [on_values("nan", "infinite")],
         CASTS_TO_INTEGERS,
         ELEMENTWISE_AND_REDUCTIONS,
-        rare_ops="standard",
+        splits_off_rare_ops=False,
     ),
     "bool": Sweep([Variation("bool", dtype_name="bool")]),
     "short-integers": Sweep([in_dtype(torch.int8), in_dtype(torch.uint8)]),
     "wide-integers": Sweep([variations.beyond_32_bits()]),
-    "bfloat16": Sweep(
-        [dataclasses.replace(resized(-1, 515), dtype_name="bfloat16")], NOT_RESIZED, tier="full"
+    "bfloat16": full_sweep(
+        [dataclasses.replace(resized(-1, 515), dtype_name="bfloat16")], NOT_RESIZED
     ),
-    "float64": Sweep([in_dtype(torch.float64)]),
+    "half": Sweep(
+        [Variation("bfloat16", dtype_name="bfloat16")], kinds=("OpInfo", "ShapeFuncInfo"), span=2
+    ),
+    "float64": Sweep([in_dtype(torch.float64)], tier="full"),
     "mixed-dtypes": Sweep([with_one_operand_in(*pair) for pair in MIXED], TRACED_IN_OTHER_DTYPES),
-    "numbers": Sweep(
+    "numbers": full_sweep(
         arguments.with_changed_numbers(),
         f"{READS_MEMORY}|{TAKES_ENUMS}|{TRACED_WITH_OTHER_ALIASES}",
-        tier="full",
     ),
-    "scalars": Sweep([arguments.with_scalar(*pair) for pair in SCALARS], tier="full"),
-    "one-tensor": Sweep([surroundings.on_one_tensor()], tier="full"),
+    "scalars": full_sweep([arguments.with_scalar(*pair) for pair in SCALARS]),
+    "one-tensor": full_sweep([surroundings.on_one_tensor()]),
     "weights": Sweep(
         [
             with_weights("float32"),
             with_weights("float32", first=True),
             with_weights("int32", zero_dim=True),
-        ]
+        ],
+        tier="full",
     ),
     "constants": Sweep([surroundings.as_constants()], READS_MEMORY),
-    "transposes": Sweep(
+    "transposes": full_sweep(
         [*map(surroundings.between_transposes, [unchanged(), resized(-1, 1)])], NOT_RESIZED
     ),
-    "fused": Sweep([surroundings.between_pointwise_ops(preferably_in_shape(9, 18))], NOT_RESIZED),
+    "fused": Sweep(
+        [surroundings.between_pointwise_ops(preferably_in_shape(9, 18))], NOT_RESIZED, tier="full"
+    ),
     "slices": Sweep(
         [surroundings.then_written(surroundings.on_slices())],
         f"{READS_MEMORY}|{TRACED_WITH_OTHER_ALIASES}|{OVERLAPS}",
+    ),
+    "flips": Sweep(
+        [surroundings.after_a_flip()], NOT_RESIZED, splits_off_rare_ops=False, only=MOVES, span=10
+    ),
+    "fills": Sweep([surroundings.on_a_fill()], READS_MEMORY, NOT_ELEMENTWISE, tier="full", span=2),
+    "views": Sweep(surroundings.as_views(), f"{READS_MEMORY}|{TRACED_WITH_OTHER_ALIASES}", span=10),
+    "broadcast": Sweep([variations.broadcast()], READS_MEMORY, tier="full", span=2),
+    "long-vector": Sweep(
+        [variations.as_long_vector(1031)], f"{NOT_RESIZED}|{MANY_RESULTS}", NOT_ELEMENTWISE, span=4
+    ),
+    "negative-dims": Sweep(
+        [arguments.with_negative_dims()], f"{READS_MEMORY}|{HAS_GEOMETRY}", NOT_ELEMENTWISE, span=4
+    ),
+    "wide-numbers": Sweep([arguments.with_wide_number()], f"{READS_MEMORY}|{HAS_GEOMETRY}", span=7),
+    "int16-constants": Sweep(
+        [surroundings.as_integer_constants(torch.int16)], None, ELEMENTWISE_AND_REDUCTIONS, span=7
+    ),
+    "float64-range": Sweep(
+        [variations.beyond_float32()], CASTS_TO_INTEGERS, ELEMENTWISE_AND_REDUCTIONS, span=7
+    ),
+    "value-pairs": Sweep(
+        [variations.on_all_pairs(0, -0.0, 1, -1, 0.5, -2, 3, math.inf, -math.inf, math.nan)],
+        kinds=("BinaryUfuncInfo",),
+        splits_off_rare_ops=False,
+        span=10,
+    ),
+    "thresholds": Sweep(
+        [arguments.on_its_own_numbers(torch.float32)], f"{HAS_GEOMETRY}|dropout|rrelu", span=10
+    ),
+    "siblings": Sweep(
+        [arguments.beside_its_siblings()],
+        f"{READS_MEMORY}|{TAKES_ENUMS}|{TRACED_WITH_OTHER_ALIASES}|{HAS_TIES}",
+        span=2,
+    ),
+    "equal-sizes": Sweep(
+        [variations.with_equal_sizes()],
+        f"{NOT_RESIZED}|{TRACED_WITH_OTHER_ALIASES}",
+        NOT_ELEMENTWISE,
+        span=2,
+    ),
+    "magnitudes": Sweep(
+        [variations.in_bands(torch.float32, *BANDS)],
+        CASTS_TO_INTEGERS,
+        ELEMENTWISE,  # a reduction may overflow in one order of its terms and not in another
+        requirement="2.2",
+        span=4,
+    ),
+    "float16-magnitudes": Sweep(
+        [variations.in_bands(torch.float16, *HALF_BANDS)],
+        f"{CASTS_TO_INTEGERS}|^prod",  # a product overflows in float32 too
+        ELEMENTWISE_AND_REDUCTIONS,
+        requirement="2.2",
+        span=4,
+    ),
+    "more-special": Sweep(
+        [on_values("nan", "infinite", "minus-infinity", "ties")],
+        kinds=("OpInfo",),
+        only=PROPAGATES_NAN,
+        splits_off_rare_ops=False,
+        span=10,
+    ),
+    "promotion": Sweep(
+        [variations.on_operands(*pair) for pair in PROMOTED], kinds=("BinaryUfuncInfo",), span=4
     ),
 }
 
@@ -155,18 +255,40 @@ def make(op_names, sweep, case_id, device, training=False):
     names = {
         op: INDEX[op]
         for op in op_names
-        if not (sweep.left_out and re.search(sweep.left_out, op))
+        if re.search(sweep.only, op)
+        and not (sweep.left_out and re.search(sweep.left_out, op))
         and not (device.type == "cuda" and sweep is AXES["layouts"] and op in RENORMALISES)
         and (not sweep.kinds or type(opinfo.database().get(op)).__name__ in sweep.kinds)
     }
-    return bundles.bundle(names, sweep.variations, observer_for, case_id, device, training)
+    case = bundles.bundle(names, sweep.variations, observer_for, case_id, device, training)
+    return dataclasses.replace(case, requirement=sweep.requirement)
 
 
-for group, ops in GROUPS.items():
-    rare = [op for op in ops if re.search(RARE, op)]
-    for axis, sweep in AXES.items():
-        later = rare if sweep.rare_ops != sweep.tier else []
-        usual = [op for op in ops if op not in later]
-        cases.defer(f"{group}/{axis}", functools.partial(make, usual, sweep), sweep.tier)
-        if later:
-            cases.defer(f"{group}/rare/{axis}", functools.partial(make, later, sweep), "full")
+def groups_of(sweep):
+    """Joined groups have the name of their first."""
+    if sweep.span == 1:
+        return GROUPS
+    names = [name for name in GROUPS if name.startswith("from-")]
+    return {
+        names[at]: [op for name in names[at : at + sweep.span] for op in GROUPS[name]]
+        for at in range(0, len(names), sweep.span)
+    }
+
+
+def by_group(axes):
+    """The cases of one group are neighbours, so that a worker draws its ops' samples once."""
+    groups = {axis: groups_of(sweep) for axis, sweep in axes.items()}
+    return [
+        (group, groups[axis][group], axis, sweep)
+        for group in GROUPS
+        for axis, sweep in axes.items()
+        if group in groups[axis]
+    ]
+
+
+for group, ops, axis, sweep in by_group(AXES):
+    later = [op for op in ops if re.search(RARE, op) and sweep.splits_off_rare_ops]
+    usual = [op for op in ops if op not in later]
+    cases.defer(f"{group}/{axis}", functools.partial(make, usual, sweep), sweep.tier)
+    if later:
+        cases.defer(f"{group}/rare/{axis}", functools.partial(make, later, sweep), "full")

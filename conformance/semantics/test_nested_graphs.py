@@ -32,6 +32,36 @@ def _(x):
     return x.new_empty(x.numel())
 
 
+@torch.library.custom_op("refcompiler_conformance::exchange", mutates_args=["parts", "spare"])
+def exchange(parts: list[torch.Tensor], spare: torch.Tensor | None, *, step: int = 1) -> None:
+    """Has no result, so only its writes keep it in a graph."""
+    for number, part in enumerate(parts, start=1):
+        part.mul_(2).add_(number * step)
+    if spare is not None:
+        spare.copy_(parts[0].flip(0))
+
+
+def writes_a_list(x, y):
+    z, spare = x * 2, torch.empty_like(y)
+    before = z.sin()
+    exchange([z, y], spare, step=3)
+    exchange([spare], None)
+    return before, z.sin(), spare
+
+
+def writes_views_of_one_tensor(x, y):
+    z = x + y
+    exchange([z[1], z[:, 2], z[2:, ::2].T], x[3])
+    return z, x * 2
+
+
+def writes_equal_values_apart(x, y):
+    """A backend that merges equal expressions must see that these no longer are."""
+    first, second = x + y, x + y
+    exchange([first], None)
+    return first * second, accumulate(second, y), accumulate(second, y)
+
+
 def accumulates_into_a_view(x, y):
     z = x * 2
     old = z.sum(0)
@@ -60,6 +90,9 @@ for name, function in {
     "writes-views": accumulates_into_a_view,
     "writes-a-copy-twice": keeps_a_copy,
     "writes-constants": accumulates_into_constants,
+    "writes-a-list": writes_a_list,
+    "writes-views-of-one-tensor": writes_views_of_one_tensor,
+    "writes-equal-values-apart": writes_equal_values_apart,
     "reads-strides": lambda x, y: (memory_order(x.T + 1), memory_order(x + y.T)),
 }.items():
     custom_ops.add(name, function, X, X, may_fall_back=True)

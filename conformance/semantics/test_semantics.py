@@ -111,6 +111,22 @@ for name, function in ALIASING.items():
         f"aliasing/{name}", function, X, tier="quick" if name == "outputs-overlap" else "standard"
     )
 
+# Each of these is a new tensor object, so a caller may reshape it in place and no other.
+IDLE_VIEWS = {
+    "view": lambda y: y.view(4, 8),
+    "expand": lambda y: y.expand(4, 8),
+    "permute": lambda y: y.permute(0, 1),
+    "transposed-twice": lambda y: y.T.T,
+    "squeeze": lambda y: y.squeeze(),
+    "detach": lambda y: y.detach(),
+}
+cases.add(
+    "aliasing/idle-views-are-new-objects",
+    lambda x: {name: (y := x + n, view(y)) for n, (name, view) in enumerate(IDLE_VIEWS.items())},
+    X,
+    observe=lambda pairs, x: {name: (a, b, a is b) for name, (a, b) in pairs.items()},
+)
+
 
 def through_view(x):
     y = x + 1

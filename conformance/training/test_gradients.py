@@ -8,12 +8,13 @@ import torch
 
 from refcompiler.testing import opinfo
 from refcompiler.testing.cases import Cases, Dynamic, Net, Random
-from refcompiler.testing.sweeps import surroundings, variations
+from refcompiler.testing.sweeps import arguments, surroundings, variations
+from refcompiler.testing.sweeps.variations import Variation
 from refcompiler.testing.templates import bundles
 from refcompiler.testing.templates.bundles import Axis
 from refcompiler.testing.templates.programs import Setting
 
-from ..fusions import test_rewrites
+from ..fusions import test_combinations, test_pairs, test_rewrites
 from ..models.test_models import MODELS
 from ..numerics import test_sizes
 from ..ops import opinfo_index, test_operands, test_opinfo, test_sweeps
@@ -44,6 +45,8 @@ for templates, axes in (
     (test_operands.SPECIALISED, {"specialised": PATTERN}),
     (test_sizes.TEMPLATES, {"sizes": PATTERN}),
     (test_rewrites.TEMPLATES, {"rewrites": PATTERN}),
+    (test_pairs.TEMPLATES, {"pairs": PATTERN}),
+    (test_combinations.TEMPLATES, {"combinations": PATTERN}),
     (test_sequences.TEMPLATES, {"sequences": PATTERN}),
     (test_reported.TEMPLATES, {"reported": PATTERN}),
 ):
@@ -73,11 +76,25 @@ SUMMED = [*map(surroundings.summed, [variations.unchanged(), variations.in_shape
 SWEEPS["summed"] = test_sweeps.Sweep(SUMMED[:1], test_sweeps.READS_MEMORY)
 SWEEPS["summed-vector"] = test_sweeps.Sweep(SUMMED[1:], test_sweeps.NOT_RESIZED)
 SWEEPS["frozen"] = test_sweeps.Sweep([*map(surroundings.partly_frozen, [True, False])])
-for group, ops in test_sweeps.GROUPS.items():
-    for axis, sweep in SWEEPS.items():
-        kept = [op for op in ops if op not in NOT_SWEPT]
-        make = functools.partial(test_sweeps.make, kept, sweep, training=True)
-        cases.defer(f"sweeps/{group}/{axis}", make, "standard", training=True)
+SWEEPS |= {axis: test_sweeps.AXES[axis] for axis in ("broadcast", "negative-dims", "thresholds")}
+SWEEPS["half-thresholds"] = SWEEPS["thresholds"]._replace(
+    variations=[*map(arguments.on_its_own_numbers, [torch.float16, torch.bfloat16])],
+    # PyTorch's own decompositions of these two round the threshold first.
+    left_out=f"{SWEEPS['thresholds'].left_out}|softshrink|threshold",
+)
+# The decomposition of this loss gives its backward kernel a mask that it rejects.
+SWEEPS["broadcast"] = SWEEPS["broadcast"]._replace(
+    left_out=f"{test_sweeps.READS_MEMORY}|multilabel_margin"
+)
+SWEEPS["float16"] = test_sweeps.Sweep([Variation("float16", dtype_name="float16")], span=2)
+# At zeros and ties a derivative follows a convention, and at large values it saturates.
+SWEEPS["kinks"] = test_sweeps.AXES["values"]._replace(
+    variations=[variations.on_values("ties", "whole", "wide")], span=4
+)
+for group, ops, axis, sweep in test_sweeps.by_group(SWEEPS):
+    kept = [op for op in ops if op not in NOT_SWEPT]
+    make = functools.partial(test_sweeps.make, kept, sweep, training=True)
+    cases.defer(f"sweeps/{group}/{axis}", make, "standard", training=True)
 
 
 def differentiated(op_name, name, case_id, device):

@@ -1,5 +1,6 @@
 """Each variation of a sweep gives an op the operands that its name promises."""
 
+import itertools
 import unittest
 
 import pytest
@@ -8,9 +9,10 @@ import torch
 from conformance.ops import test_sweeps
 from refcompiler.testing import Adapter, opinfo
 from refcompiler.testing.gradients import WithGradients
+from refcompiler.testing.opinfo import Sample
 from refcompiler.testing.oracle import op_kinds
 from refcompiler.testing.runner.execution import oracle_for
-from refcompiler.testing.sweeps import arguments, bundles, surroundings, variations
+from refcompiler.testing.sweeps import arguments, bundles, surroundings, trials, variations
 from refcompiler.torch_compat import TorchDispatchMode
 
 CPU = torch.device("cpu")
@@ -134,3 +136,149 @@ def test_a_frozen_operand_gets_no_gradient(first):
     [(args, _)] = case.calls(CPU, count=1)
     gradients = WithGradients(case.build(CPU))(*args)["gradients"]
     assert [bool(x.any()) for x in gradients.values()] == [not first, first]
+
+
+def test_a_trial_gives_eagers_results_and_leaves_the_sample_alone():
+    sample = Sample(torch.Tensor.add_, (torch.zeros(2), 1), {})
+    assert [x.tolist() for x in trials.results(sample)] == [[1, 1]]
+    assert trials.writes_to_an_operand(sample)
+    assert not sample.tensors[0].any()
+
+
+@pytest.mark.parametrize(
+    ("op", "other"),
+    [(torch.sum, 2), (torch.take, torch.tensor([9])), (torch.Tensor.repeat, (2**33, 1))],
+    ids=["invalid shape", "invalid value", "too large"],
+)
+def test_a_failed_trial_has_no_results(op, other):
+    assert trials.results(Sample(op, (torch.ones(2, 2), other), {})) == []
+
+
+def test_broadcast_operands_have_a_stride_of_0():
+    assert all(0 in x.stride() for x in received("mm", variations.broadcast()))
+
+
+def test_an_operand_that_the_op_writes_to_is_not_broadcast():
+    def edited(**kwargs):
+        operands = torch.arange(2), torch.ones(2, 4)
+        return list(
+            variations.broadcast().edit(Sample(torch.nn.functional.embedding, operands, kwargs))
+        )
+
+    assert edited() and not edited(max_norm=1.0)
+
+
+def test_a_long_vector_leaves_out_ops_that_square_its_length():
+    assert received("cumsum", variations.as_long_vector(1031))[0].shape == (1031,)
+    with pytest.raises(unittest.SkipTest):
+        case_of("diagflat", variations.as_long_vector(1031))
+
+
+@pytest.mark.parametrize(
+    ("op", "numbers", "changed"),
+    [
+        (torch.transpose, (0, 1), (-3, -2)),
+        (torch.unsqueeze, (1,), (-3,)),
+        (torch.topk, (2, 1), (2, -2)),
+        (torch.roll, (1, 0), (1, -3)),
+    ],
+)
+def test_only_dimensions_become_negative(op, numbers, changed):
+    sample = Sample(op, (torch.arange(120.0).view(5, 4, 6), *numbers), {})
+    assert [x.args[1:] for x in arguments.with_negative_dims().edit(sample)] == [changed]
+
+
+@pytest.mark.parametrize(("op", "suits"), [(torch.add, 1), (torch.div, 0), (torch.sum, 0)])
+def test_a_wide_number_suits_ops_that_accept_it_and_give_integers(op, suits):
+    edited = arguments.with_wide_number().edit(Sample(op, (torch.arange(3), 0), {}))
+    assert [x.args[1] > 2**32 for x in edited] == [True] * suits
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_an_op_meets_both_sides_of_its_own_numbers(dtype):
+    sample = Sample(torch.nn.functional.hardtanh, (torch.zeros(5), -0.3, 0.7), {})
+    [(x, *bounds)] = (x.args for x in arguments.on_its_own_numbers(dtype).edit(sample))
+    assert x.dtype == dtype
+    for bound in bounds:
+        gaps = x.double() - bound
+        near = gaps[gaps.abs() < 3 * torch.finfo(dtype).eps]
+        assert set(near.sign().tolist()) == ({-1, 0, 1} if dtype == torch.float32 else {-1, 1})
+
+
+def test_doubles_are_too_large_and_too_small_for_float32():
+    calls = [x for (x,), _ in case_of("neg", variations.beyond_float32()).calls(CPU)]
+    assert all(x.dtype == torch.float64 and x.isfinite().all() and x.any() for x in calls)
+    assert any(x.float().isinf().any() for x in calls) and any(not x.float().any() for x in calls)
+
+
+def test_every_value_meets_every_other():
+    x, y = received("atan2", variations.on_all_pairs(0, 1, -2))
+    pairs = torch.stack([x, y], -1).view(-1, 2).tolist()
+    assert sorted(map(tuple, pairs)) == sorted(itertools.product([0, 1, -2], repeat=2))
+
+
+def test_integer_constants_are_made_in_the_program():
+    variation = surroundings.as_integer_constants(torch.int16)
+    assert received("neg", variation)[0].dtype == torch.int16
+    assert [x.dtype for x in case_of("neg", variation).calls(CPU)[0][0]] == [torch.float32]
+
+
+def test_a_fill_is_one_number_throughout():
+    x, *_ = received("cumsum", surroundings.on_a_fill())
+    assert x.numel() > 1 and x.unique().tolist() == [0.5]
+
+
+def test_a_flipped_input_is_written_to_after_the_op_has_read_it():
+    case = case_of("clone", surroundings.after_a_flip())
+    [([x], _)] = case.calls(CPU, count=1)
+    before = x.clone()
+    [result] = case.build(CPU)(x).values()
+    assert torch.equal(result, before.flip(-1)) and torch.equal(x, before + 1)
+
+
+def test_a_view_sees_a_later_write_and_causes_none():
+    case = case_of("ravel", *surroundings.as_views())
+    [([x, y], _)] = case.calls(CPU, count=1)
+    doubled, base = x * 2, y + 1
+    view, (negated, tripled) = case.build(CPU)(x, y).values()
+    assert torch.equal(view, doubled.ravel())
+    assert torch.equal(negated, -base.ravel()) and torch.equal(tripled, base * 3)
+    with pytest.raises(unittest.SkipTest):
+        case_of("clone", *surroundings.as_views())
+
+
+def test_siblings_share_their_tensors_and_differ_in_one_number():
+    x = torch.arange(12.0).view(3, 4)
+    [family] = arguments.beside_its_siblings().edit(Sample(torch.roll, (x, 1, 0), {}))
+    found = sorted(y.tolist() for y in trials.results(family))
+    assert len(family.tensors) == 1
+    assert found == sorted(x.roll(*numbers).tolist() for numbers in [(1, 0), (-1, 0), (1, 1)])
+
+
+def test_a_sibling_stays_in_the_domain_of_its_op():
+    sample = Sample(torch.pow, (torch.tensor([0.0, 2.0]), 2), {})
+    [family] = arguments.beside_its_siblings().edit(sample)
+    assert [y.tolist() for y in trials.results(family)] == [[0, 4], [0, 8]]
+
+
+def test_equal_sizes_reach_every_operand():
+    assert [x.shape for x in received("bmm", variations.with_equal_sizes())] == [(4, 4, 4)] * 2
+
+
+def test_each_band_is_one_call():
+    case = case_of("exp", variations.in_bands(torch.float16, (1, 2), (-9, -8)))
+    first, _, second, _ = (x for (x,), _ in case.calls(CPU))
+    assert first.dtype == torch.float16
+    assert 1 <= first.min() < first.max() <= 2 and -9 <= second.min() < second.max() <= -8
+
+
+def test_a_binary_op_gets_the_given_operands():
+    x, y = received("mul", variations.on_operands(torch.ones(3, dtype=torch.uint8), 2.5))
+    assert (x.dtype, y) == (torch.uint8, 2.5)
+
+
+@pytest.mark.parametrize("span", [2, 7, 10])
+def test_joined_groups_have_each_op_once_but_the_narrowing_casts(span):
+    joined = test_sweeps.groups_of(test_sweeps.Sweep([], span=span))
+    ops = itertools.chain(*joined.values(), test_sweeps.NARROWING_CASTS)
+    assert sorted(ops) == sorted(itertools.chain(*test_sweeps.GROUPS.values()))

@@ -1,17 +1,19 @@
 """Templates, the cases that are made from them, and the checks of gradients."""
 
+import itertools
+import math
 import textwrap
 
 import pytest
 import torch
 
-from conformance.fusions import test_rewrites
+from conformance.fusions import test_combinations, test_pairs, test_rewrites
 from conformance.numerics import test_sizes
 from conformance.ops import test_operands
 from conformance.regressions import test_reported
 from conformance.semantics import test_sequences
 from refcompiler.testing import adapters
-from refcompiler.testing.cases import Case, Net, Random
+from refcompiler.testing.cases import Case, Cases, Net, Random
 from refcompiler.testing.outcomes import Outcome
 from refcompiler.testing.runner.execution import run_case
 from refcompiler.testing.shrinking import random_graphs
@@ -26,6 +28,8 @@ SUITE = [
     *test_operands.SPECIALISED,
     *test_sizes.TEMPLATES,
     *test_rewrites.TEMPLATES,
+    *test_combinations.TEMPLATES,
+    *test_pairs.TEMPLATES,
     *test_sequences.TEMPLATES,
     *test_reported.TEMPLATES,
 ]
@@ -58,6 +62,31 @@ def test_each_is_a_product_and_vary_changes_one_thing_at_a_time(template):
     assert texts == {f"{n}{rest}": rest == "35" for n in "12" for rest in ("35", "45", "36")}
 
 
+@pytest.mark.parametrize("counts", [(3,), (2, 3), (7, 8, 6), (1, 2, 2), (2, 2, 3, 2, 3, 3, 3, 3)])
+def test_pairwise_has_every_two_choices_meet_in_few_programs(template, counts):
+    choices = ", ".join(f"pairwise({', '.join(map(str, range(n)))})" for n in counts)
+    found = template(f"def t(): return [{choices}]").variants()
+    rows = [eval(x.text.removeprefix("return ")) for x in found]
+    assert rows[0] == [0] * len(counts) and all(x.is_base for x in found)
+    for a, b in itertools.combinations_with_replacement(range(len(counts)), 2):
+        met = {(row[a], row[b]) for row in rows}
+        assert len(met) == (counts[a] if a == b else counts[a] * counts[b])
+    assert len(rows) <= 2 * math.prod(sorted(counts)[-2:])
+
+
+def test_pairwise_is_expanded_in_each_variant(template):
+    found = template("def t(): return each(1, 2) + vary(3, 4) + pairwise(5, 6)").variants()
+    texts = {x.text.removeprefix("return ").replace(" + ", ""): x.is_base for x in found}
+    assert texts == {a + b + c: b == "3" for a in "12" for b in "34" for c in "56"}
+
+
+def test_a_template_of_the_full_tier_keeps_its_training_case(template):
+    cases, found = Cases("area"), template("@full_tier\ndef t(): return X(2) * 2")
+    bundles.add(cases, found, "inference", Axis())
+    bundles.add(cases, found, "training", Axis(training=True))
+    assert [case.tier for case in cases.by_id.values()] == ["full", "standard"]
+
+
 def test_every_intermediate_and_weight_gets_another_reader(template):
     [variant] = template("def t(): x, w, k = X(2), W(2), 3; y = x * w; return y + k").variants()
     endings = [other.text.partition("return ")[2] for other in parsing.with_other_readers(variant)]
@@ -69,6 +98,8 @@ def test_every_intermediate_and_weight_gets_another_reader(template):
     [
         ("x = 1", "line 1: a template is a `def`"),
         ("@fast\ndef t(): return 1", "fast is not one of"),
+        ("def t(): return pairwise()", "a `pairwise` needs choices"),
+        ("def t(): return pairwise(1, -pairwise(2, 3))", "none may hold another"),
     ],
 )
 def test_a_malformed_template_is_named(template, text, message):

@@ -1,0 +1,18 @@
+"""Templates in which every choice of one argument, size or layout meets every choice of another."""
+
+from pathlib import Path
+
+import torch
+
+from refcompiler.testing.cases import Cases
+from refcompiler.testing.templates import bundles, parsing
+from refcompiler.testing.templates.bundles import Axis
+from refcompiler.testing.templates.programs import Setting
+
+cases = Cases("combinations", one_frontend=True)
+TEMPLATES = parsing.read(Path(__file__).with_name("combinations"))
+
+for template in TEMPLATES:
+    bundles.add(cases, template, "float32", Axis(values=("normal", "negative")))
+    if "float32_only" not in template.flags:
+        bundles.add(cases, template, "float16", Axis([Setting(torch.float16)]))
