@@ -89,7 +89,10 @@ TEMPLATES = [
     ),
 ]
 # The standard tier starts from another op of the same kind as each of these.
-LATER = "residual|scale|negative-factor|division|clamp|sigmoid|where|cumsum|cast|amax|split"
+LATER = (
+    "residual|scale|negative-factor|division|clamp|sigmoid|where|cumsum|cast|amax|split"
+    "|flip|conv-transpose|channels-last|embedding|scatter|layer-norm|before-addmm"
+)
 for template in TEMPLATES:
     tier = "full" if re.search(LATER, template.name) else "standard"
     bundles.add(cases, template, "float32", Axis(), tier)

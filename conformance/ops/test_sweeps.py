@@ -201,6 +201,7 @@ AXES = {
         [variations.with_equal_sizes()],
         f"{NOT_RESIZED}|{TRACED_WITH_OTHER_ALIASES}",
         NOT_ELEMENTWISE,
+        tier="full",
         span=2,
     ),
     "magnitudes": Sweep(
