@@ -132,6 +132,8 @@ class Case:
     exact_casts: bool = False
     training: bool = False  # the model is in training mode, and its gradients are checked too
     requirement: str = ""  # one that it cites, beside those that the suite can infer
+    # Its results come from separate programs, so each is held to the precision of its own.
+    bundled: bool = False
 
     @property
     def leaves(self) -> list[Any]:
@@ -209,7 +211,7 @@ class Cases(NeedsPlugin):
         self.by_id: dict[str, Case | Deferred] = {}
 
     def add(self, name: str, model: Net | Callable[..., Any], *args: Any, **fields: Any) -> None:
-        if (cited := fields.setdefault("requirement", self._requirement)) and cited not in TITLES:
+        if (cited := fields.get("requirement", self._requirement)) and cited not in TITLES:
             raise ValueError(f"case {name} cites {cited!r}, which is not in the specification")
         self._keep(Case(f"{self.area}/{name}".replace("torch.", ""), model, args, **fields))
 

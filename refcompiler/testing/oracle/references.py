@@ -52,6 +52,7 @@ class DtypeRecorder(TorchDispatchMode):
         self.dtypes: set[torch.dtype] = set()
         self.has_matmul = False
         self.ops: dict[str, set[str]] = collections.defaultdict(set)  # and the dtypes of each
+        self.counts: collections.Counter[str] = collections.Counter()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*_seeing_bodies(self, func, args), **(kwargs or {}))
@@ -61,12 +62,18 @@ class DtypeRecorder(TorchDispatchMode):
         tensors = sorted(filter(torch.is_tensor, leaves), key=lambda x: x.dtype in _SELECTORS)
         names = [str(x.dtype).removeprefix("torch.") for x in tensors]
         self.ops[dispatch.packet_name(func)].update(names[:1])
-        if not self.exact_casts:
-            rounded = leaves
-        else:  # only what is computed can be inexact: not an input, a view or a cast
-            rounded = [] if func is _CAST or is_view(func) else pytree.tree_leaves(result)
-        self.dtypes.update(x.dtype for x in rounded if _is_float(x))
+        self.counts[dispatch.packet_name(func)] += 1
+        self.dtypes |= rounding_dtypes(func, args, result, self.exact_casts)
         return result
+
+
+def rounding_dtypes(func: Any, args: Any, result: Any, exact_casts: bool) -> set[torch.dtype]:
+    """The float dtypes to which a backend may round in one call of an op."""
+    if not exact_casts:
+        rounded: Any = args, result
+    else:  # only what is computed can be inexact: not an input, a view or a cast
+        rounded = () if func is _CAST or is_view(func) else result
+    return {x.dtype for x in pytree.tree_leaves(rounded) if _is_float(x)}
 
 
 class Float64(TorchDispatchMode):

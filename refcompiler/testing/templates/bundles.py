@@ -40,6 +40,8 @@ class Axis:
 
 
 def add(cases: Cases, template: Template, name: str, axis: Axis, tier: str = "standard") -> None:
+    if "full_tier" in template.flags and not axis.training:
+        tier = "full"
     make = functools.partial(bundle, template, axis)
     cases.defer(f"{template.name}/{name}", make, tier, training=axis.training)
 
@@ -99,6 +101,7 @@ def _case(case_id: str, programs: Sequence[Program], axis: Axis, flags: frozense
         exact_casts="exact_casts" in flags,
         may_fall_back="may_fall_back" in flags,
         training=axis.training,
+        bundled=True,
     )
 
 
