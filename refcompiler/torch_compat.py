@@ -36,7 +36,7 @@ from torch.autograd import forward_ad
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental import _config as experimental_config
 from torch.fx.experimental import proxy_tensor
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true
 from torch.utils import _python_dispatch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -277,6 +277,20 @@ def unguarded_pooling() -> Iterator[None]:
         yield
     finally:
         _meta_registrations.div_rtn = outer
+
+
+def positive_divisors() -> Any:
+    """While tracing, write `a // -2` as `-a // 2`.
+
+    PyTorch simplifies `a // b // c` to `a // (b * c)`, which holds only if `c` is positive.
+    """
+    divide = torch.SymInt.__floordiv__
+
+    def divided(size: Any, divisor: Any) -> Any:
+        is_negative = isinstance(divisor, int | torch.SymInt) and statically_known_true(divisor < 0)
+        return divide(-size, -divisor) if is_negative else divide(size, divisor)
+
+    return mock.patch.object(torch.SymInt, "__floordiv__", divided)
 
 
 @contextlib.contextmanager

@@ -11,14 +11,14 @@ from refcompiler import pipeline, torch_compat
 from refcompiler.api import matching
 from refcompiler.api.saving import exported_module
 from refcompiler.errors import OptionError, RefCompilerError, boundary
-from refcompiler.export import exported, tracing
+from refcompiler.export import tracing
 from refcompiler.ir import symbols
 from refcompiler.ir.program import Program
 from refcompiler.ir.signature import InputSpec, Signature
 from refcompiler.options.inputs import Input
 from refcompiler.runtime.module import CompiledModule
 from refcompiler.storage import blueprint, template
-from refcompiler.tuning import replay
+from refcompiler.tuning import replay, variant_search
 
 
 @boundary("refitting")
@@ -81,7 +81,7 @@ def _capture_once(old: CompiledModule, module: Any) -> Program:
     examples = convention.call.spec.unflatten(leaves)
 
     def matched(source: Any) -> Program:
-        program = exported.capture(source, examples, old.device)
+        program = variant_search.capture_for(convention.signature, source, examples, old.device)
         with pipeline.plain_torch(old.device):
             return matching.match(program, convention, plan, is_own_trace=not is_exported)
 

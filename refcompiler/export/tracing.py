@@ -120,6 +120,7 @@ def _trace(module: nn.Module, args: Any, kwargs: Any, shapes: Any) -> ExportedPr
             torch.inference_mode(False),
             torch.no_grad(),
             torch_compat.unguarded_pooling(),
+            torch_compat.positive_divisors(),
             recurrence.any_length(),
             state.recorded(module, nodes),
             module.register_forward_pre_hook(

@@ -83,6 +83,7 @@ class DynamoGraph:
                 enable_python_dispatcher(),
                 traceback.preserve_node_meta(),
                 torch_compat.unguarded_pooling(),
+                torch_compat.positive_divisors(),
                 recurrence.any_length(),
             ):
                 # Ops stay as the model has them, unless `vmap` or the like must rewrite them.

@@ -22,7 +22,7 @@ from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from refcompiler import torch_compat
-from refcompiler.errors import ExportError, RefCompilerError, warn
+from refcompiler.errors import ExportError, OptionError, RefCompilerError, warn
 from refcompiler.export import coverage, exported, ranges, tracing
 from refcompiler.export.paths import Path, Point
 from refcompiler.ir.program import Program
@@ -95,6 +95,16 @@ def export_one(
     return found.traced
 
 
+def capture_for(
+    old: Signature, model: Any, examples: tracing.Examples, device: torch.device
+) -> Program:
+    """One program, in which the model takes one path for all the shapes that `old` accepts."""
+    leaves = pytree.tree_leaves(examples)
+    if not exported.needs_tracing(model) or not any(map(tracing.has_range, leaves)):
+        return exported.capture(model, examples, device)
+    return Search(model, examples, device, most=2).one_for(coverage.accepted_by(old, leaves))
+
+
 @dataclasses.dataclass
 class Trace:
     exported: ExportedProgram
@@ -165,6 +175,21 @@ class Search:
         programs = list(map(self._finished, self.traces))
         first = self.traces[0].exported
         return Variants(programs, self._leaves, self._space, frozenset(rejected), why_not, first)
+
+    def one_for(self, wanted: coverage.Region) -> Program:
+        """The first trace, unless a branch of the model's changes its ops at a wanted point."""
+        [trace] = self.traces
+        but_for_branches = coverage.accepted_by(trace.program.signature, self._leaves)
+        left = [point for point in self._space.points if wanted(point) and but_for_branches(point)]
+        while left := _split(left, self._accepted_by(trace))[1]:
+            with _quietly():
+                if self._widened_to(left[0]) is None:
+                    raise OptionError(
+                        "refit must keep every shape that was compiled, but this module takes "
+                        f"another path for {self._space.describe(left)}"
+                    )
+            left = left[1:]
+        return trace.program
 
     def _drop_needless_guards(self) -> None:
         """Trace with `backed_size_oblivious` from now on, if that covers more shapes.

@@ -144,8 +144,13 @@ def test_a_fixed_zero_keeps_its_sign():
 @pytest.mark.parametrize(
     ("function", "size"), [(lambda x: x[1:] * 2, 0), (lambda x: torch.cat([x[-2:], x]), 1)]
 )
-def test_a_size_that_is_too_short_for_a_traced_slice_is_refused(function, size, tmp_path):
-    compiled = build(function, ranged(0, 3, 5, 4), device="cpu")
+def test_a_size_that_is_too_short_for_a_traced_slice_needs_a_variant(function, size, tmp_path):
+    rows = ranged(0, 3, 5, 4)
+    torch.testing.assert_close(build(function, rows, device="cpu")(X[:size]), function(X[:size]))
+    shapes = (({0: torch.export.Dim.DYNAMIC},),)
+    program = torch.export.export(Function(function), (torch.ones(4, 4),), dynamic_shapes=shapes)
+    with pytest.warns(RefCompilerWarning, match="the compiled module refuses"):
+        compiled = refcompiler.compile(program, inputs=[rows], device="cpu", min_block_size=1)
     refcompiler.save(compiled, tmp_path / "saved")
     for module in compiled, refcompiler.load(tmp_path / "saved", device="cpu"):
         torch.testing.assert_close(module(X[:2]), function(X[:2]))

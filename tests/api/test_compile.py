@@ -172,16 +172,23 @@ def test_a_bad_call_names_the_input_and_does_no_harm(scaled, args, message):
 
 
 def test_a_condition_that_tracing_relied_on_is_checked():
-    compiled = build(
-        lambda x: x + 1 if x.shape[0] % 3 == 0 else x - 1, ranged(3, 6, 12), device="cpu"
-    )
+    with pytest.warns(RefCompilerWarning, match="4 to 5, 7 to 8 or 10 to 11"):
+        compiled = build(
+            lambda x: x + 1 if x.shape[0] % 3 == 0 else x - 1,
+            ranged(3, 6, 12),
+            device="cpu",
+            max_variants=1,
+        )
     assert compiled(torch.zeros(9)).tolist() == [1] * 9
     with pytest.raises(RefCompilerError, match=r"the traced model needs .* = 7 from dimension 0"):
         compiled(torch.zeros(7))
 
 
 def test_a_size_of_one_is_refused_where_eager_would_squeeze_it():
-    compiled = build(lambda x: (x + 1).squeeze(), ranged(1, 2, 4, 1, 3), device="cpu")
+    with pytest.warns(RefCompilerWarning, match="the compiled module refuses"):
+        compiled = build(
+            lambda x: (x + 1).squeeze(), ranged(1, 2, 4, 1, 3), device="cpu", max_variants=1
+        )
     assert compiled(torch.ones(2, 1, 3)).shape == (2, 3)
     with pytest.raises(RefCompilerError, match="is 1, outside the compiled range 2 to 4"):
         compiled(torch.ones(1, 1, 3))

@@ -108,7 +108,7 @@ def test_ranges_are_kept():
     [
         (lambda: nn.Linear(8, 3), r"lacks float32\[2, 8\].* and adds float32\[3, 8\]"),
         (lambda: nn.Linear(7, 2), "could not capture"),
-        (lambda: nn.Linear(8, 2).state_dict(), "expected an nn.Module"),
+        (lambda: list(nn.Linear(8, 2).parameters()), "expected an nn.Module"),
         (lambda: after_linear(torch.relu), "has aten.relu.default where that had output"),
         (lambda: after_linear(lambda y: {"y": y}), "outputs nested and ordered as"),
     ],
@@ -201,10 +201,11 @@ def test_ops_that_only_one_way_of_exporting_records_do_not_count():
     torch.testing.assert_close(compiled(ROWS[:8]).float(), new(ROWS[:8]), atol=1e-2, rtol=1e-2)
 
 
-def test_a_new_condition_on_sizes_is_refused():
-    compiled = build(after_linear(torch.neg), ranged(2, 4, 16, 8))
-    odd = after_linear(lambda y: y.neg() if y.shape[0] != 7 else y)
-    with pytest.raises(RefCompilerError, match=r"every shape that was compiled, but .* 7"):
+@pytest.mark.parametrize("size", [1, 7])
+def test_a_new_condition_on_sizes_is_refused(size):
+    compiled = build(after_linear(torch.neg), ranged(1, 4, 16, 8))
+    odd = after_linear(lambda y: y.neg() if y.shape[0] != size else y)
+    with pytest.raises(RefCompilerError, match=rf"every shape that was compiled, but .* {size}$"):
         refcompiler.refit(compiled, odd)
 
 

@@ -212,3 +212,8 @@ def test_each_variant_keeps_in_float32_what_calibration_found_too_large():
     compiled, x = build(model, rows(2, 4, 12), **options), torch.randn(9, 4, device=DEVICE)
     assert len(compiled.variants()) == 2
     torch.testing.assert_close(compiled(x).float() ** 2, model(x) ** 2, atol=1e4, rtol=1e-2)
+
+
+def test_a_size_is_divided_twice_and_rounded_up():
+    model = Model(lambda x: x * -(x.shape[0] // 2 // -4) + x.shape[0] // 3 // -x.shape[0])
+    check(build(model, rows(2, 9, 20)), model, range(2, 21))
