@@ -233,11 +233,11 @@ def size_oblivious() -> Iterator[None]:
     """Have PyTorch trace the general form of an op where it can, and so add fewer guards."""
     config: Any = experimental_config
     kernels, op = fake_impls.op_implementations_dict, torch.ops.aten.slice.Tensor
-    # Older releases would give a slice a size that is unknown until the graph runs.
+    # A slice keeps its guards. Without them its size may be unknown until the graph runs.
     guarded = {op: config.patch(backed_size_oblivious=False)(kernels[op])}
     with (
         config.patch(backed_size_oblivious=True),
-        mock.patch.dict(kernels, guarded if torch.__version__ < "2.13" else {}),
+        mock.patch.dict(kernels, guarded),
     ):
         yield
 
@@ -259,7 +259,12 @@ def original_expression(size: torch.SymInt) -> Any:
 def on_new_guard(shape_env: ShapeEnv, hook: Callable[[Any, Any], None]) -> Iterator[None]:
     """Call `hook(condition, its value)` just before each guard is recorded. It may raise."""
     outer, was_quiet = shape_env._check_frozen, shape_env.log.disabled
-    shape_env._check_frozen = hook  # type: ignore[method-assign,assignment]
+
+    def check(condition: Any, value: Any) -> None:
+        if not shape_env._suppress_guards_tls():
+            hook(condition, value)
+
+    shape_env._check_frozen = check  # type: ignore[method-assign,assignment]
     shape_env.log.disabled = True  # it would log the hook's exception as a warning
     try:
         yield
@@ -268,15 +273,15 @@ def on_new_guard(shape_env: ShapeEnv, hook: Callable[[Any, Any], None]) -> Itera
         shape_env.log.disabled = was_quiet
 
 
-@contextlib.contextmanager
-def unguarded_pooling() -> Iterator[None]:
-    """While tracing, stop torch 2.11 from tying a pooled size to the parity of the example's."""
-    outer = _meta_registrations.div_rtn
-    _meta_registrations.div_rtn = operator.floordiv
-    try:
-        yield
-    finally:
-        _meta_registrations.div_rtn = outer
+def unguarded_pooling() -> Any:
+    """While tracing, compute a pooled size with no branch, and so with no guard on the input's."""
+
+    def pooled(size: Any, taps: int, left: int, right: int, step: int, gap: int, ceil: bool) -> Any:
+        spare = right - gap * (taps - 1) - 1
+        # `ceil_mode` adds a partial window, unless it would start in the padding at the end.
+        return (size + left + (torch.sym_min(spare + step - 1, -1) if ceil else spare)) // step + 1
+
+    return mock.patch.object(_meta_registrations, "pooling_output_shape_pad_lr", pooled)
 
 
 def positive_divisors() -> Any:

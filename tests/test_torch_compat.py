@@ -1,6 +1,7 @@
 """The private names of PyTorch that we use exist, and only `torch_compat` uses them."""
 
 import ast
+import itertools
 import re
 import traceback
 from pathlib import Path
@@ -138,3 +139,13 @@ def test_no_other_module_uses_a_private_name():
     }
     assert all(found[name] for name in EXEMPT)
     assert {name: used for name, used in found.items() if used and name not in EXEMPT} == {}
+
+
+def test_pooled_sizes_are_pytorchs():
+    cases = itertools.product(
+        range(1, 12), (1, 2, 3, 5), (0, 1, 2), (1, 2, 3), (1, 2), (False, True)
+    )
+    valid = [case for case in cases if 2 * case[2] <= case[1]]
+    wanted = [torch_compat.pooling_output_shape(*case) for case in valid]
+    with torch_compat.unguarded_pooling():
+        assert [torch_compat.pooling_output_shape(*case) for case in valid] == wanted

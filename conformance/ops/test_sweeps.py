@@ -176,7 +176,11 @@ AXES = {
     "negative-dims": Sweep(
         [arguments.with_negative_dims()], f"{READS_MEMORY}|{HAS_GEOMETRY}", NOT_ELEMENTWISE, span=4
     ),
-    "wide-numbers": Sweep([arguments.with_wide_number()], f"{READS_MEMORY}|{HAS_GEOMETRY}", span=7),
+    "wide-numbers": Sweep(  # the last two would allocate that many elements
+        [arguments.with_wide_number()],
+        f"{READS_MEMORY}|{HAS_GEOMETRY}|local_response|mvlgamma",
+        span=7,
+    ),
     "int16-constants": Sweep(
         [surroundings.as_integer_constants(torch.int16)], None, ELEMENTWISE_AND_REDUCTIONS, span=7
     ),

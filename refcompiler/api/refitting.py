@@ -100,8 +100,9 @@ def _example(
     spec: InputSpec, signature: Signature, strides: list[int] | None, is_exported: bool
 ) -> Any:
     # Sizes are traced as at least 2, and those that are tied must agree in the trace too.
+    # A symbol with only one size needs a second, or it would be traced as a constant.
     ranges = {
-        symbol: symbols.Range(least, min(max(opt, 2), most), most)
+        symbol: symbols.Range(least, min(max(opt, 2), most), max(most, least + 1))
         for symbol, (least, opt, most) in signature.ranges.items()
     }
     low, usual, high = symbols.profile(spec.sizes, ranges)

@@ -87,11 +87,11 @@ class Space:
             form = (index not in untied and linear_form(size)) or (index, 1, 0)
             if (twin := twins[index]) != index:
                 form = self._forms[twin]
-                if size != sizes[twin]:
-                    self.assumptions.append(
-                        f"Checked only for shapes where {self.places[index]} equals "
-                        f"{self.places[twin]}"
-                    )
+            if form in self._forms:
+                other = self._forms.index(form)
+                pair = f"{self.places[index]} equals {self.places[other]}"
+                verb = "Compiled" if size == sizes[other] else "Checked"
+                self.assumptions.append(f"{verb} only for shapes where {pair}")
             (variable, factor, offset), (low, _, high) = form, self.declared[index]
             first, last = -((offset - low) // factor), (high - offset) // factor
             before = self._variables.get(variable, range(first, last + 1))

@@ -5,8 +5,10 @@ import copy
 import functools
 import inspect
 import itertools
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
@@ -121,6 +123,7 @@ def _trace(module: nn.Module, args: Any, kwargs: Any, shapes: Any) -> ExportedPr
             torch.no_grad(),
             torch_compat.unguarded_pooling(),
             torch_compat.positive_divisors(),
+            mock.patch.object(math, "sqrt", _sqrt),
             recurrence.any_length(),
             state.recorded(module, nodes),
             module.register_forward_pre_hook(
@@ -134,6 +137,11 @@ def _trace(module: nn.Module, args: Any, kwargs: Any, shapes: Any) -> ExportedPr
         return up_to(limits.MAX_NODES // 10)
     counting.check_op_count(module, *records.restored((args, kwargs)))
     return up_to(limits.MAX_NODES)
+
+
+def _sqrt(x: Any, /, plain: Any = math.sqrt) -> Any:
+    """`math.sqrt` would make a dynamic size a constant, as in `scores / math.sqrt(length)`."""
+    return torch.sym_sqrt(x) if isinstance(x, torch.SymInt | torch.SymFloat) else plain(x)  # type: ignore[attr-defined]
 
 
 def _check_values(module: nn.Module, inputs: list[Any]) -> None:

@@ -4,6 +4,7 @@ An op whose parts could not all run in TensorRT stays whole: PyTorch's own kerne
 faster and closer to eager than a mixture.
 """
 
+import contextlib
 import logging
 from collections.abc import Hashable
 from typing import Any
@@ -87,10 +88,13 @@ class Decomposer:
                 raise NotImplementedError("its auxiliary results are used")
             return [part if index in used else None for index, part in enumerate(result)]
 
+        # Whether `contiguous` copies may depend on the sizes, but its values do not.
+        is_layout = node.target is aten.contiguous.default
         try:
-            parts = _as_convolution(node) or self.tracer.trace_generally(
-                subgraphs.call(node, decomposed), node.all_input_nodes
-            )
+            with self.tracer.unguarded() if is_layout else contextlib.nullcontext():
+                parts = _as_convolution(node) or self.tracer.trace_generally(
+                    subgraphs.call(node, decomposed), node.all_input_nodes
+                )
         except subgraphs.NarrowsShapes as condition:
             return f"its decomposition holds only for some sizes ({condition})"
         except NotImplementedError as limit:

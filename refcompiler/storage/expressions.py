@@ -19,7 +19,7 @@ _TORCH = """
 """
 _FUNCTIONS = {name: getattr(sympy, name) for name in _SYMPY.split()}
 _FUNCTIONS |= {name: getattr(sympy_functions, name) for name in _TORCH.split()}
-# The most bits that evaluating a size may need. Without a limit, nested powers could hang a load.
+# The most bits that evaluating a power may need. Without a limit, nested powers could hang a load.
 _MAX_BITS = 1 << 14
 
 
@@ -77,5 +77,5 @@ def _bits(tree: Any, depth: int) -> float:
         if isinstance(parts[1], list | str):
             raise ValueError("a size has a variable exponent, which the format does not have")
         bits *= max(1, abs(parts[1]))
-    limits.check(math.ceil(bits), _MAX_BITS, "the count of bits that a size could take")
+        limits.check(math.ceil(bits), _MAX_BITS, "the count of bits that a size could take")
     return bits

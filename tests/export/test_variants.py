@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 
 import pytest
 import torch
@@ -62,6 +63,12 @@ PATHS = {  # each with the most variants that it may take
     "parity": (lambda x: x.sin() if x.shape[0] % 2 else x.cos(), 2),
     "a size of one": (lambda x: x.sin() if x.shape[0] == 1 else x.cos(), 2),
     "a size of one that is squeezed": (lambda x: x.squeeze(0).cos(), 2),
+    "padded pooling in ceil mode": (
+        lambda x: F.max_pool2d(F.avg_pool2d(x[None], 3, 3, 1, True), 2, 2, 1, ceil_mode=True),
+        1,
+    ),
+    "a square root of a size": (lambda x: x / math.sqrt(x.shape[0]), 1),
+    "chunks": (lambda x: torch.cat([part.softmax(0) for part in x.chunk(3)]), 8),
     "torch.cond": (
         lambda x: torch.cond(x.sum() > 0, lambda t: t.sin(), lambda t: t.cos(), (x,)),
         1,
@@ -217,3 +224,8 @@ def test_each_variant_keeps_in_float32_what_calibration_found_too_large():
 def test_a_size_is_divided_twice_and_rounded_up():
     model = Model(lambda x: x * -(x.shape[0] // 2 // -4) + x.shape[0] // 3 // -x.shape[0])
     check(build(model, rows(2, 9, 20)), model, range(2, 21))
+
+
+def test_explain_says_that_broadcasting_ties_two_sizes():
+    compiled = build(Model(torch.add), rows(1, 2, 4), rows(1, 2, 4))
+    assert "Compiled only for shapes where dimension 0 of" in refcompiler.explain(compiled)

@@ -49,7 +49,8 @@ def convolution(
         x, weight, shape = x.unsqueeze(-1), weight.unsqueeze(-1), [*shape, 1]
         stride, padding, dilation = [*stride, 1], [*padding, 0], [*dilation, 1]
     [x] = net.accumulated(x)
-    is_unusual = count == 3 or set(dilation) != {1} or x.dtype == torch.bfloat16
+    has_gaps = any(step > size for step, size in zip(stride, weight.dims[2:], strict=True))
+    is_unusual = count == 3 or set(dilation) != {1} or x.dtype == torch.bfloat16 or has_gaps
     if transposed and not (is_unusual and net.needs("deconvolution")):
         geometry = {"stride_nd": stride, "dilation_nd": dilation}
         result = _apply(net, "deconvolution_nd", x, weight, None, num_groups=groups, **geometry)
@@ -76,6 +77,13 @@ def convolution(
             x, weight = _with_whole_channels(x), _with_whole_channels(weight)
         geometry = {"stride_nd": stride, "padding_nd": padding, "dilation_nd": dilation}
         shift = None if bias is None or weight.constant is None else bias.to(x.dtype).constant
+        if (
+            bias is None
+            and groups > 1
+            and weight.constant is not None
+            and net.needs("scaled-groups")
+        ):
+            shift = torch.zeros(weight.dims[0], dtype=x.dtype)
         result = _apply(net, "convolution_nd", x, weight, shift, num_groups=groups, **geometry)
         bias = bias if shift is None else None
     if bias is not None:

@@ -176,8 +176,13 @@ WORKAROUNDS = {
         "Gather each window into channels, and use a stride of 1.",
     ),
     "deconvolution": Workaround(
-        "A deconvolution fails in bfloat16, with a dilation, and in 3-D beside a cast.",
+        "A deconvolution fails in bfloat16, with a dilation, with a stride above its window, and in "
+        "3-D beside a cast.",
         "Write it as a plain convolution.",
+    ),
+    "scaled-groups": Workaround(
+        "A grouped convolution with no bias fails to build if it is multiplied by a number.",
+        "Give it a bias of 0.",
     ),
     "specialised-groups": Workaround(
         "For some sizes of a dynamic engine, the kernel that is compiled for a grouped convolution "

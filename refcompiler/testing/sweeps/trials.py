@@ -15,7 +15,15 @@ from refcompiler.torch_compat import FakeTensorMode, pytree
 
 MOST_ELEMENTS = 40_000  # in one operand
 _FAKE_TENSOR_LOG = logging.getLogger(FakeTensorMode.__module__)  # logs each rejected call
-_REJECTIONS = RuntimeError, ValueError, IndexError, TypeError, AssertionError, ArithmeticError
+_REJECTIONS = (
+    RuntimeError,
+    ValueError,
+    IndexError,
+    TypeError,
+    AssertionError,
+    ArithmeticError,
+    AttributeError,
+)
 
 
 def result_shapes(
