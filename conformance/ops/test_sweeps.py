@@ -176,9 +176,9 @@ AXES = {
     "negative-dims": Sweep(
         [arguments.with_negative_dims()], f"{READS_MEMORY}|{HAS_GEOMETRY}", NOT_ELEMENTWISE, span=4
     ),
-    "wide-numbers": Sweep(  # the last two would allocate that many elements
+    "wide-numbers": Sweep(  # the last three would allocate that many elements
         [arguments.with_wide_number()],
-        f"{READS_MEMORY}|{HAS_GEOMETRY}|local_response|mvlgamma",
+        f"{READS_MEMORY}|{HAS_GEOMETRY}|local_response|mvlgamma|tensor_split",
         span=7,
     ),
     "int16-constants": Sweep(

@@ -176,8 +176,8 @@ WORKAROUNDS = {
         "Gather each window into channels, and use a stride of 1.",
     ),
     "deconvolution": Workaround(
-        "A deconvolution fails in bfloat16, with a dilation, with a stride above its window, and in "
-        "3-D beside a cast.",
+        "A deconvolution fails in bfloat16, with a dilation, with a stride above its window, and "
+        "in 3-D beside a cast.",
         "Write it as a plain convolution.",
     ),
     "scaled-groups": Workaround(
