@@ -51,7 +51,10 @@ def _from_state_dict(old: CompiledModule, state_dict: Mapping[str, Any]) -> Prog
     source, convention = old.body.meta.get(template.KEY), old.convention
     assert convention.call is not None
     if source is None:
-        raise OptionError("this module's file does not name its weights; give refit the model")
+        raise OptionError(
+            "this module was loaded without its exported graph, which a state dict needs: the file "
+            "has none, or it calls an op that is not in trusted_ops. Give refit the model"
+        )
     program = _capture(
         old, source.filled(state_dict, convention.call, convention.out_spec, old.device)
     )

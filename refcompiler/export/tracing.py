@@ -141,7 +141,7 @@ def _trace(module: nn.Module, args: Any, kwargs: Any, shapes: Any) -> ExportedPr
 
 def _sqrt(x: Any, /, plain: Any = math.sqrt) -> Any:
     """`math.sqrt` would make a dynamic size a constant, as in `scores / math.sqrt(length)`."""
-    return torch.sym_sqrt(x) if isinstance(x, torch.SymInt | torch.SymFloat) else plain(x)  # type: ignore[attr-defined]
+    return torch.sym_sqrt(x) if isinstance(x, torch.SymInt | torch.SymFloat) else plain(x)
 
 
 def _check_values(module: nn.Module, inputs: list[Any]) -> None:

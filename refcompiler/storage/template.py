@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.fx import Graph, Interpreter, Node
 
-from refcompiler.errors import OptionError
+from refcompiler.errors import LimitError, OptionError, StorageError
 from refcompiler.ir import graphs
 from refcompiler.ir.program import IN_STATE_DICT, WEIGHT_NAME
 from refcompiler.ir.signature import CallStructure
@@ -130,9 +130,12 @@ def encode(template: Template | None, writer: GraphWriter) -> Any:
 
 
 def decode(record: Mapping[str, Any] | None, reader: GraphReader) -> Template | None:
+    """None too if it calls a custom op that is not trusted. The module may run without that op."""
     if record is None:
         return None
+    try:
+        graph = reader.graph(record["graph"])
+    except (StorageError, LimitError):
+        return None
     weights, places = (typed(values.decode(record[key]), dict) for key in ("weights", "places"))
-    return Template(
-        reader.graph(record["graph"]), weights, values.decode(record["regions"]), places
-    )
+    return Template(graph, weights, values.decode(record["regions"]), places)

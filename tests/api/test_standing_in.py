@@ -154,3 +154,23 @@ def test_a_state_dict_that_does_not_fit_changes_nothing():
         with pytest.raises(OptionError, match=problem):
             refcompiler.refit(compiled, state)
     assert_close_at_tf32(compiled(x)[0], model(x)[0])
+
+
+@torch.library.custom_op("standing_in::table", mutates_args=())
+def table(x: torch.Tensor) -> torch.Tensor:
+    return x * 3
+
+
+table.register_fake(torch.empty_like)
+
+
+def test_a_custom_op_that_lowering_removed_need_not_be_trusted(tmp_path):
+    class Unread(nn.Linear):
+        def forward(self, x):
+            return [super().forward(x), table(x)][0]
+
+    model, x = Unread(3, 3, device=DEVICE), torch.randn(2, 3, device=DEVICE)
+    loaded = reloaded(refcompiler.compile(model, inputs=[x], min_block_size=1), tmp_path)
+    assert_close_at_tf32(loaded(x), model(x))
+    with pytest.raises(OptionError, match="not in trusted_ops"):
+        refcompiler.refit(loaded, model.state_dict())
