@@ -245,6 +245,15 @@ def size_oblivious() -> Iterator[None]:
 assume: Callable[[Any], None] = torch._check  # records that a condition on symbolic sizes holds
 
 
+def only_relays(frame: FrameType) -> bool:
+    """Whether a frame compares sizes for its caller, as for `if size % 2` or export's `max`."""
+    name, is_exports = (
+        frame.f_code.co_name,
+        frame.f_code.co_filename.endswith("non_strict_utils.py"),
+    )
+    return name == "__bool__" or (is_exports and name in ("_tensor_min_max", "<lambda>"))
+
+
 def bound_from_above(size: torch.SymInt, most: int) -> None:
     """Record an upper bound for a size that is one symbol. Unlike `assume`, it asserts nothing."""
     size.node.shape_env.constrain_symbol_range(size.node.expr, 0, most)

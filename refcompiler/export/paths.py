@@ -1,6 +1,7 @@
 """Records which way a model went on its input sizes, in one trace that may fail."""
 
 import contextlib
+import itertools
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -23,10 +24,7 @@ Point = tuple[int, ...]  # every size of every `Input`, in order
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _DECIDE = torch.SymBool.__bool__
-_COMPARISONS = {
-    name: getattr(torch.SymInt, name)
-    for name in map("__{}__".format, "eq ne lt le gt ge".split())  # noqa: SIM905
-}
+_COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
 
 
 class Path:
@@ -37,7 +35,7 @@ class Path:
 
     With `pretend`, the model's own comparisons come out as they would at those sizes.
 
-    Unless `tells_pytorch`, a branch that finds two sizes unequal adds no guard of PyTorch's. The
+    Unless `tells_pytorch`, a branch adds no guard of PyTorch's if that would simplify nothing. The
     graph is then valid wherever the model records the same ops, by whichever branches.
     """
 
@@ -83,21 +81,21 @@ class Path:
             if not _is_models(sys._getframe(1)) or symbols.depends_on_data(condition):
                 return _DECIDE(condition)
             test = symbols.expression(condition)
-            is_equality = isinstance(test, sympy.Eq | sympy.Ne) and not self._tells_pytorch
-            if is_equality and self._answer(test, self.hints) is isinstance(test, sympy.Ne):
-                return self._record(test, isinstance(test, sympy.Ne))
-            return self._record(test, _DECIDE(condition))
+            answer = None if self._tells_pytorch else self._answer(test, self.hints)
+            if answer is None or _simplifies_sizes(test if answer else sympy.Not(test)):
+                answer = _DECIDE(condition)
+            return self._record(test, answer)
 
-        comparisons: dict[str, Any] = {
-            name: self._pretending(compare) for name, compare in _COMPARISONS.items()
-        }
-        with (
-            model.register_forward_pre_hook(begin, prepend=True, with_kwargs=True),
-            mock.patch.object(torch.SymBool, "__bool__", decide),
-            mock.patch.multiple(torch.SymInt, **comparisons)
-            if self._pretend
-            else contextlib.nullcontext(),
-        ):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(
+                model.register_forward_pre_hook(begin, prepend=True, with_kwargs=True)
+            )
+            stack.enter_context(mock.patch.object(torch.SymBool, "__bool__", decide))
+            kinds = (torch.SymInt, torch.SymFloat) if self._pretend else ()
+            for kind, name in itertools.product(kinds, _COMPARISONS):
+                stack.enter_context(
+                    mock.patch.object(kind, name, self._pretending(getattr(kind, name)))
+                )
             yield
 
     def _begin(self, inputs: Sequence[tuple[Input, torch.Tensor]]) -> None:
@@ -110,7 +108,7 @@ class Path:
                 torch_compat.assume(shared.setdefault(name, x.shape[dim]) == x.shape[dim])
 
     def _pretending(self, compare: Callable[..., Any]) -> Callable[..., Any]:
-        def pretended(size: torch.SymInt, other: Any) -> Any:
+        def pretended(size: Any, other: Any) -> Any:
             result = compare(size, other)
             if self._pretend and isinstance(result, torch.SymBool) and _is_models(sys._getframe(1)):
                 test = symbols.expression(result)
@@ -132,8 +130,14 @@ class Path:
 
 
 def _is_models(caller: FrameType) -> bool:
-    """Whether the model asks, and not PyTorch. `if size % 2` asks through `SymInt.__bool__`."""
-    if caller.f_code.co_name == "__bool__" and caller.f_back:
+    """Whether the model asks, and not PyTorch."""
+    while torch_compat.only_relays(caller) and caller.f_back:
         caller = caller.f_back
     is_guard = "__name__" not in caller.f_globals  # Dynamo checks its guards with `eval`
     return not is_guard and not caller.f_code.co_filename.startswith(_TORCH)
+
+
+def _simplifies_sizes(condition: sympy.Basic) -> bool:
+    """Whether PyTorch can use a condition: it is an equality, or a bound on one size."""
+    is_bound = len(condition.free_symbols) < 2 and not isinstance(condition, sympy.Ne)
+    return is_bound or isinstance(condition, sympy.Eq)

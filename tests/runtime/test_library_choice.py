@@ -96,7 +96,10 @@ def test_a_stored_version_compatible_engine_may_load_its_runtime(install, monkey
     monkeypatch.setattr(build_pool, "Engine", lambda *_: standard.runtime.engine_host_code_allowed)
     for allowed in (False, True):
         settings = Settings(device=torch.device("cpu"), version_compatible=allowed)
-        assert build_pool.BuildPool({}, settings, None)._load(Built(None, b"")) is allowed
+        assert (
+            build_pool.BuildPool({}, settings, None)._load(Built(None, b""), torch.fx.Graph())
+            is allowed
+        )
 
 
 @pytest.mark.parametrize(("capability", "targets"), [((7, 5), ["SM75"]), ((9, 0), [])])
