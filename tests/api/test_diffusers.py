@@ -58,19 +58,20 @@ def test_a_pipeline_runs_on_one_engine_each_at_two_sizes(tmp_path):
         ]
 
     expected = images()
-    unet = refcompiler.compile(
-        pipe.unet,
-        inputs=[latents(2), torch.tensor(1, device=DEVICE)],
-        kwarg_inputs={"encoder_hidden_states": prompts[:, 0], "return_dict": False},
-        require_full_compilation=True,
-    )
+    # Where a side is odd, the U-Net passes its upsamplers a size in place of a factor.
+    with pytest.warns(refcompiler.RefCompilerWarning, match="refuses .* max_variants=1"):
+        unet = refcompiler.compile(
+            pipe.unet,
+            inputs=[latents(2), torch.tensor(1, device=DEVICE)],
+            kwarg_inputs={"encoder_hidden_states": prompts[:, 0], "return_dict": False},
+            require_full_compilation=True,
+            max_variants=1,
+        )
     decoder = refcompiler.compile(
         pipe.vae.decoder, inputs=[latents(1)], require_full_compilation=True
     )
     for module in (unet, decoder):
-        assert all(len(variant.summary.segments) == 1 for variant in module.variants())
-    # Where a side is odd, the U-Net passes its upsamplers a size in place of a factor.
-    assert (len(unet.variants()), len(decoder.variants())) == (2, 1)
+        assert [len(variant.summary.segments) for variant in module.variants()] == [1]
     refcompiler.save(unet, tmp_path / "unet.rcm")
     pipe.vae.decoder = decoder
     for pipe.unet in (unet, refcompiler.load(tmp_path / "unet.rcm")):
