@@ -11,6 +11,7 @@ and `torch.functional`. It prints the survivors, and exits with 1 if there are a
 import collections
 import fnmatch
 import functools
+import importlib
 import inspect
 import multiprocessing
 import os
@@ -172,10 +173,19 @@ def survivors(cases):
     return [key for key in wanted if not is_caught(key, users[key])], len(wanted)
 
 
+def can_import(package):
+    try:
+        importlib.import_module(package)
+    except Exception:  # a package built for another torch version can raise anything
+        return False
+    return True
+
+
 def standard_tier():
     entries = [x for x in catalog.entries_in(SUITE) if x.tier != "full" and not x.training]
     # A case with options runs only on the backends that have them.
-    return [case for case in map(case_of, entries) if case and not case.options]
+    cases = [case for case in map(case_of, entries) if case and not case.options]
+    return [case for case in cases if all(map(can_import, case.needs))]
 
 
 if __name__ == "__main__":
