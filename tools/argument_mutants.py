@@ -45,13 +45,20 @@ NO_EFFECT = {
     """,
     "the default gives one of the results that the other value allows": """
         aten.topk(sorted) *(generator) aten._linalg_svd(compute_uv) aten._linalg_svd(full_matrices)
+        aten._unique2(sorted) aten.unique_dim(sorted)
     """,
     "the op is internal, and none of its callers passes another value": """
         aten._safe_softmax(dtype) aten._scaled_dot_product_attention_math(dropout_mask)
         aten._scaled_dot_product_flash_attention_for_cpu(dropout_p) aten.as_strided_(storage_offset)
     """,
+    "the CPU's kernel returns these unasked; `arguments/unique-rows` asks for both": """
+        aten.unique_dim(return_inverse) aten.unique_dim(return_counts)
+    """,
     "PyTorch itself drops it whenever the call is traced": "F.l1_loss(weight)",
-    "an in-place op cannot change its operand's dtype": "aten.cumsum_(dtype)",
+    "an in-place op cannot change its operand's dtype": "aten.cumsum_(dtype) aten.cumprod_(dtype)",
+    "it only makes eager raise for a bad matrix, and then there is no result to compare": """
+        aten.*linalg_*_ex(check_errors)
+    """,
 }
 
 
