@@ -11,6 +11,7 @@ and `torch.functional`. It prints the survivors, and exits with 1 if there are a
 import collections
 import fnmatch
 import functools
+import importlib
 import inspect
 import multiprocessing
 import os
@@ -44,13 +45,20 @@ NO_EFFECT = {
     """,
     "the default gives one of the results that the other value allows": """
         aten.topk(sorted) *(generator) aten._linalg_svd(compute_uv) aten._linalg_svd(full_matrices)
+        aten._unique2(sorted) aten.unique_dim(sorted)
     """,
     "the op is internal, and none of its callers passes another value": """
         aten._safe_softmax(dtype) aten._scaled_dot_product_attention_math(dropout_mask)
         aten._scaled_dot_product_flash_attention_for_cpu(dropout_p) aten.as_strided_(storage_offset)
     """,
+    "the CPU's kernel returns these unasked; `arguments/unique-rows` asks for both": """
+        aten.unique_dim(return_inverse) aten.unique_dim(return_counts)
+    """,
     "PyTorch itself drops it whenever the call is traced": "F.l1_loss(weight)",
-    "an in-place op cannot change its operand's dtype": "aten.cumsum_(dtype)",
+    "an in-place op cannot change its operand's dtype": "aten.cumsum_(dtype) aten.cumprod_(dtype)",
+    "it only makes eager raise for a bad matrix, and then there is no result to compare": """
+        aten.*linalg_*_ex(check_errors)
+    """,
 }
 
 
@@ -172,10 +180,19 @@ def survivors(cases):
     return [key for key in wanted if not is_caught(key, users[key])], len(wanted)
 
 
+def can_import(package):
+    try:
+        importlib.import_module(package)
+    except Exception:  # a package built for another torch version can raise anything
+        return False
+    return True
+
+
 def standard_tier():
     entries = [x for x in catalog.entries_in(SUITE) if x.tier != "full" and not x.training]
     # A case with options runs only on the backends that have them.
-    return [case for case in map(case_of, entries) if case and not case.options]
+    cases = [case for case in map(case_of, entries) if case and not case.options]
+    return [case for case in cases if all(map(can_import, case.needs))]
 
 
 if __name__ == "__main__":
