@@ -38,6 +38,23 @@ for groups in (1, 96):
     add(f"two-windows/{groups}", partial(two_windows, groups), (Dynamic(1, 2, 4), 96, side, side))
 
 
+class Downsampling(nn.Module):
+    """The first block of ResNet-50's last stage. At this size, its last two kernels can overlap."""
+
+    def __init__(self):
+        super().__init__()
+        layers = nn.Conv2d(1024, 512, 1), nn.Conv2d(512, 512, 3, 2, 1), nn.Conv2d(512, 2048, 1)
+        self.long = nn.Sequential(layers[0], nn.ReLU(), layers[1], nn.ReLU(), layers[2])
+        self.short = nn.Conv2d(1024, 2048, 1, 2)
+
+    def forward(self, x):
+        return (self.long(x) + self.short(x)).relu()
+
+
+FEATURES = Random(2, 1024, 14, 14)
+cases.add("sum-of-convolutions", Net(Downsampling), FEATURES, more=[[FEATURES]] * 20, tier="full")
+
+
 class OneToken(nn.Module):
     """The tail of a language model's prefill, which needs the logits of one token only."""
 

@@ -10,7 +10,7 @@ import torch
 from refcompiler.conversion.library import Library
 from refcompiler.conversion.value import Operand, Size, Value, axes
 from refcompiler.conversion.workarounds.producers import Producers
-from refcompiler.conversion.workarounds.table import SHORT_REDUCTION, WORKAROUNDS
+from refcompiler.conversion.workarounds.table import SHORT_REDUCTION, WORKAROUNDS, is_added_too_soon
 from refcompiler.options.settings import Settings
 
 
@@ -123,6 +123,11 @@ class Network:
         if op == "PROD":
             operands = [
                 x.fusion_barrier() if x.rank and self.needs("lost-bias", x) else x for x in operands
+            ]
+        if op == "SUM" and operands[0].dtype == torch.float32 and self.needs("added-too-soon"):
+            operands = [
+                x.fusion_barrier() if is_added_too_soon(x.producer, other.producer) else x
+                for x, other in zip(operands, reversed(operands), strict=True)
             ]
         if op == "DIV" and left is right and self.needs("quotient-with-itself", operands[0]):
             operands[1] = operands[1].fusion_barrier()

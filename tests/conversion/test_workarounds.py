@@ -53,6 +53,7 @@ AT_RISK = {
     "lost-second-cast": lambda x: F.linear(x, WEIGHT).half().flatten().float(),
     "lost-first-cast": lambda x: (x > 0).int().half().float(),
     "scaled-dot-product": lambda x: x[..., :1, :] @ x[..., 1:2, :].mT * 2,
+    "added-too-soon": lambda x: F.conv2d(x, KERNEL) + F.conv2d(x.relu(), -KERNEL),
     "long-stride": lambda x: F.conv2d(x, KERNEL, stride=9),
     "deconvolution": lambda x: (
         F.conv_transpose2d(x, KERNEL.repeat(1, 1, 2, 2), stride=2, padding=1, dilation=2),
@@ -76,6 +77,7 @@ def test_a_reversal_of_one_element_is_no_reversal():
 
 
 UNRELATED = {
+    "residual": lambda x: (y := F.conv2d(x, KERNEL)) + F.conv2d(F.conv2d(y, KERNEL).relu(), KERNEL),
     "strided-slice": lambda x: (x @ WEIGHT, x.sum(), x[:, ::2] + 1),
     "image-concatenation": lambda x: (F.conv2d(x, KERNEL), torch.cat([x, -x], 3)),
     "transposed": lambda x: (x.mT + 1, torch.cat([F.conv2d(x, KERNEL), x], 1)),

@@ -17,6 +17,7 @@ from refcompiler.conversion.workarounds.producers import Producer
 MAX_STRIDE = 8  # of a convolution
 SHORT_REDUCTION = 7  # the most elements for which a reduction counts as short
 
+_LONGEST_BLOCK = 8  # in convolutions, of a residual block that is recognised as one
 _EVERY_RTX = {"tensorrt_rtx": ">=1.0"}
 _CONVOLUTIONS = ("CONVOLUTION", "DECONVOLUTION")
 _FLOATS = ("FLOAT", "HALF", "BF16")
@@ -81,6 +82,31 @@ def _is_cut_from_dynamic_slice(producer: Producer) -> bool:
             seen.add(each)
             pending += each.inputs
     return False
+
+
+def _convolutions_between(earlier: Producer, later: Producer) -> int | None:
+    """The fewest on a path between two layers, `later` included; None if there is no short path."""
+    layers, seen = [later], set()
+    for count in range(_LONGEST_BLOCK):
+        behind: list[Producer] = []
+        while layers:
+            if (layer := layers.pop()) is earlier:
+                return count
+            if layer not in seen:
+                seen.add(layer)
+                (behind if layer.kind in _CONVOLUTIONS else layers).extend(layer.inputs)
+        layers = behind
+    return None
+
+
+def is_added_too_soon(result: Producer, addend: Producer) -> bool:
+    """Whether a convolution's kernel would add what the convolution just before it writes."""
+    *_, source = addend.chain(through=("ACTIVATION", "ELEMENTWISE", "SHUFFLE"))
+    if result.origin.kind not in _CONVOLUTIONS or source.kind not in _CONVOLUTIONS:
+        return False
+    is_first = _convolutions_between(result, addend) is not None  # so its kernel cannot add
+    # In a plain residual block, another convolution runs between the two.
+    return not is_first and (_convolutions_between(addend, result) or 0) < 2
 
 
 WORKAROUNDS = {
@@ -179,6 +205,11 @@ WORKAROUNDS = {
         "A deconvolution fails in bfloat16, with a dilation, with a stride above its window, and "
         "in 3-D beside a cast.",
         "Write it as a plain convolution.",
+    ),
+    "added-too-soon": Workaround(
+        "In float32, `conv(a) + conv(b)` is wrong on some calls: the second convolution's kernel, "
+        "which also adds, races with the first.",
+        "Put a fusion barrier after the convolutions, so that the sum is a kernel of its own.",
     ),
     "scaled-groups": Workaround(
         "A grouped convolution with no bias fails to build if it is multiplied by a number.",
