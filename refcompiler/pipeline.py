@@ -14,7 +14,7 @@ from refcompiler import support
 from refcompiler.autocast import casting, planning
 from refcompiler.calibration.batches import Data
 from refcompiler.errors import UnsupportedError
-from refcompiler.ir import graphs
+from refcompiler.ir import graphs, in_place
 from refcompiler.ir.functional import FunctionalGraph
 from refcompiler.ir.precision_report import PrecisionReport
 from refcompiler.ir.program import Program, warn_of_training, weight_shapes
@@ -22,6 +22,7 @@ from refcompiler.lowering import (
     aliasing,
     batch_norm,
     bodies,
+    caches,
     complex_numbers,
     counts,
     epilogue,
@@ -153,6 +154,15 @@ def bound_counts(c: Compilation) -> None:
     counts.mark(c.graph)
 
 
+def write_caches_in_place(c: Compilation) -> None:
+    """Only where an engine can do it, so that the segments stay as they are."""
+
+    def accepts(node: Node, is_consecutive: bool) -> bool:
+        return is_consecutive and not support.refusal(node, c.settings)
+
+    caches.write_in_place(c.graph, c.epilogue, accepts)
+
+
 def decompose(c: Compilation) -> None:
     logger.info("lowering %d nodes", len(c.graph.nodes))
     c.graph = Decomposer(c.tracer, c.settings).run(c.graph)
@@ -235,6 +245,8 @@ def warn_of_no_engine(c: Compilation) -> None:
 def make_module(c: Compilation) -> None:
     assembly.prepare_for_pytorch(c.partitioned)
     program = c.program
+    inputs = graphs.placeholders(c.graph)[: len(program.signature.specs)]
+    written = [index for index, x in enumerate(inputs) if in_place.written_dim(x) is not None]
     convention = CallingConvention(
         signature=program.signature,
         call=program.call,
@@ -244,6 +256,8 @@ def make_module(c: Compilation) -> None:
         mutated=[index for index in c.functional.updated if index < len(program.signature.specs)],
         is_capturable=is_capturable(c.graph, program.device),
         weight_shapes=c.weight_shapes,
+        buffers=c.functional.buffers,
+        resident=tuple(sorted({*program.resident, *written})),
     )
     c.module = CompiledModule(convention, c.partitioned, c.summary, c.precisions, c.settings)
     c.module.trained_weight = program.trained_weight
@@ -261,6 +275,7 @@ PASSES: tuple[Pass, ...] = (
     drop_unused_random_ops,
     pair_complex_numbers,
     bound_counts,
+    write_caches_in_place,
     decompose,
     fold_batch_norms,
     fold_constants,

@@ -351,6 +351,11 @@ def is_static_input(placeholder: Node) -> bool:
     return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
 
 
+def is_module_attribute(placeholder: Node) -> bool:
+    """Whether Dynamo found an argument of its graph in an `nn.Module`."""
+    return "NN_MODULE" in placeholder.meta["grapharg"].source.guard_source.name
+
+
 def frame_changes_existing_objects() -> bool:
     """Whether the frame that Dynamo is compiling stores anything in an object made before it."""
     frame = getattr(symbolic_convert.tls, "current_tx", None)

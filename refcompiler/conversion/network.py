@@ -31,6 +31,7 @@ class Network:
         self.layer_weights: dict[str, list[torch.Tensor]] = {}
         self.producers = Producers(self.trt)
         self.memo: dict[Any, Any] = {}  # for work that several nodes share
+        self.written: dict[Value, Value] = {}  # the new value of each input written in place
         self.dtype = torch.float32
         self.examples: list[Any] = []  # the arguments as eager PyTorch has them
         self.result_shapes: Callable[[], list[list[Size]]] = list

@@ -15,7 +15,7 @@ from refcompiler.conversion.network import Network
 from refcompiler.conversion.sizes import Sizes
 from refcompiler.conversion.value import Value
 from refcompiler.errors import TensorRTError, first_line
-from refcompiler.ir import graphs, symbols
+from refcompiler.ir import graphs, in_place, symbols
 from refcompiler.options.settings import Settings
 from refcompiler.support import registry
 from refcompiler.support.registry import network_dtype
@@ -32,6 +32,7 @@ class InputBinding:
     # Whether it is an integer n, passed as an empty tensor of shape (n, 0) so that TensorRT treats
     # it like any other dynamic size.
     is_size: bool
+    written_dim: int | None = None  # if the engine writes to it in place; see `in_place.as_cache`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +44,7 @@ class OutputBinding:
     returned_dtype: torch.dtype
     # The network writes the dimensions in eager's memory order; this permutation undoes that.
     restore: tuple[int, ...] | None
+    aliases: int | None = None  # the position of the input whose memory it is
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,6 +106,9 @@ def translate(
             claim_layers(node)
     outputs = []
     for name, node in zip(output_names, results, strict=True):
+        if node.target is in_place.WRITE_ROWS:
+            outputs.append(_add_alias(net, name, values[node.args[0]], inputs))
+            continue
         example = graphs.value(node)
         order = list(range(example.dim())) if names else _memory_order(example)
         outputs.append(_add_output(net, name, values[node], example.dtype, order))
@@ -178,6 +183,8 @@ def _add_inputs(
     dynamic: list[Any] = []
 
     def add(index: int, shape: Sequence[Any], dtype: torch.dtype, is_size: bool) -> Value:
+        if (written_dim := in_place.written_dim(nodes[index])) is not None:
+            shape = in_place.as_cache(shape, written_dim)
         name, shape = names[index], [symbols.expression(size) for size in shape]
         dims = [int(size) if size.is_Integer else -1 for size in shape]
         tensor = net.definition.add_input(name, net.library.dtypes[dtype], dims)
@@ -190,7 +197,8 @@ def _add_inputs(
                 tensor.set_dimension_name(dim, str(size))  # equal names promise equal sizes
                 sizes.offer(size, functools.partial(lambda at: measured.shape[at], dim))
                 dynamic.append(size)
-        bindings.append(InputBinding(name, index, dtype, symbols.profile(shape, ranges), is_size))
+        profile = symbols.profile(shape, ranges)
+        bindings.append(InputBinding(name, index, dtype, profile, is_size, written_dim))
         value = Value(net, tensor)
         value.sizes = lambda: list(map(sizes, shape))
         return value
@@ -224,6 +232,14 @@ def _add_output(
     net.definition.mark_output(tensor)
     restore = None if order == sorted(order) else tuple(map(order.index, range(len(order))))
     return OutputBinding(name, network_dtype(dtype), dtype, restore)
+
+
+def _add_alias(net: Network, name: str, cache: Value, inputs: list[InputBinding]) -> OutputBinding:
+    tensor = net.written[cache].tensor
+    tensor.name = name
+    net.definition.mark_output(tensor)
+    position = [binding.name for binding in inputs].index(cache.tensor.name)
+    return OutputBinding(name, cache.dtype, cache.dtype, None, position)
 
 
 def _memory_order(example: torch.Tensor) -> list[int]:

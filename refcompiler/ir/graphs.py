@@ -29,6 +29,7 @@ PLACED = "placed"  # set on a supported node that measured placement moves to Py
 OBSTACLE = "obstacle"  # why the node was not decomposed
 SYMBOL = "symbol"  # the symbolic size that the node reads from the inputs
 GROUP = "group"  # the nodes of the lowered graph that a call to a segment stands for
+STANDS_FOR = "stands_for"  # how many ops the node counts as, if it has replaced several
 ORIGIN = "origin"  # the name and op of the exported node that this one came from
 WRITES_INPUT = "writes_input"  # set on nodes that come from a write to an input or a buffer
 AUTOCAST = "autocast"  # the dtype of the torch.autocast region around the node; None if disabled
@@ -151,6 +152,27 @@ def remove_dead_code(graph: Graph) -> None:
     for node in reversed(graph.nodes):
         if not node.users and node.op not in ("placeholder", "output") and not has_effect(node):
             graph.erase_node(node)
+
+
+def only_for(node: Node) -> set[Node]:
+    """A node, and the ops that nothing else needs."""
+    found, pending = {node}, list(node.all_input_nodes)
+    while pending:
+        source = pending.pop()
+        is_op = source.op == "call_function" and not has_effect(source) and not is_size(source)
+        if is_op and source not in found and found.issuperset(source.users):
+            found.add(source)
+            pending += source.all_input_nodes
+    return found
+
+
+def replace(old: Node, new: Node) -> None:
+    """Remove what only `old` needed. `new` counts for it all, so that no segment gets too small."""
+    old.replace_all_uses_with(new)
+    unused = only_for(old)
+    new.meta[STANDS_FOR] = sum(node.meta.get(STANDS_FOR, 1) for node in unused)
+    for node in sorted(unused, reverse=True):
+        node.graph.erase_node(node)
 
 
 def inherit(node: Node, origin: Node) -> Node:

@@ -22,6 +22,7 @@ _higher_order = torch.ops.higher_order
 
 WEIGHT_NAME = "weight_name"  # in the `meta` of a weight's node: its path in the model
 IN_STATE_DICT = "in_state_dict"  # likewise: whether the model's `state_dict()` has it
+WEIGHT_VIEWS = "weight_views"  # on merged weights: each one's shape, strides and offset, by path
 PASSED_ON = ("config", "dtype")  # the model's attributes that its compiled module has too
 
 # These concern autograd or the exporter, not the values.
@@ -41,6 +42,7 @@ class Program:
     # Under `torch.compile`, a graph may be one of several, and its outputs may feed other code.
     is_whole_model: bool = True
     returns_to_caller: bool = True
+    resident: Sequence[int] = ()  # positions of the inputs that are the same tensor on every call
     trained_weight: str | None = None  # names one that the caller may expect a gradient for
     attributes: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # of the model, to keep
 

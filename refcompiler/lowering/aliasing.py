@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 from refcompiler.errors import UnsupportedError
 from refcompiler.ir import graphs, memory, ops, symbols
 from refcompiler.ir.ops import aten
+from refcompiler.ir.program import WEIGHT_NAME, WEIGHT_VIEWS
 from refcompiler.ir.signature import Signature
 from refcompiler.lowering.functionalization import written
 from refcompiler.lowering.subgraphs import SubgraphTracer
@@ -50,6 +51,8 @@ def _merge(graph: Graph, group: list[Node], tracer: SubgraphTracer) -> None:
         )
         for node, x in zip(group, tensors, strict=True):
             layout = list(x.shape), list(x.stride()), x.storage_offset() - min(offsets)
+            if name := node.meta.get(WEIGHT_NAME):
+                base.meta.setdefault(WEIGHT_VIEWS, {})[name] = layout
             view = graph.call_function(aten.as_strided.default, (base, *layout))
             with tracer.examples():
                 view.meta["val"] = graphs.value(base).as_strided(*layout)

@@ -11,9 +11,9 @@ from torch.fx.node import map_arg
 from refcompiler import support
 from refcompiler.errors import UnsupportedError
 from refcompiler.ir import graphs, ops, symbols
-from refcompiler.ir.functional import FunctionalGraph
+from refcompiler.ir.functional import BufferView, FunctionalGraph
 from refcompiler.ir.ops import aten
-from refcompiler.ir.program import Program
+from refcompiler.ir.program import WEIGHT_NAME, WEIGHT_VIEWS, Program
 from refcompiler.lowering import subgraphs
 from refcompiler.lowering.subgraphs import SubgraphTracer
 from refcompiler.options.settings import Settings
@@ -181,7 +181,13 @@ class _Functionalizer:
         updated = {index: self.copies[node] for index, node in enumerate(before) if node in roots}
         self.graph.output_node().args = ((graphs.outputs(self.graph), tuple(updated.values())),)
         state = [node.meta[graphs.ATTRIBUTE].clone() for node in weights]
-        return FunctionalGraph(self.graph, list(updated), state)
+        buffers = {
+            name: BufferView(index, layout)
+            for index, node in enumerate(weights)
+            for name, layout in node.meta.get(WEIGHT_VIEWS, {node.meta.get(WEIGHT_NAME): ()}).items()
+            if name
+        }
+        return FunctionalGraph(self.graph, list(updated), state, buffers)
 
     @staticmethod
     def _returned_argument(node: Node, targets: list[Node]) -> Node | None:

@@ -80,7 +80,7 @@ def partition(
     groups = grouped()
     least = 0 if settings.require_full_compilation else settings.min_block_size
     for group in groups:
-        size = len(operations(group))
+        size = sum(node.meta.get(graphs.STANDS_FOR, 1) for node in operations(group))
         if group[0] in accelerated and size < least:
             accelerated.difference_update(group)
             why = f"its group of {size} is below min_block_size={least}"

@@ -98,5 +98,6 @@ def prepare_for_pytorch(module: GraphModule) -> None:
             if (constant := graphs.constant_of(node)) is not None:
                 device = getattr(graphs.value(node), "device", constant.device)
                 node.meta[graphs.ATTRIBUTE] = constant.to(device, copy=True)
-                setattr(part, node.target, node.meta[graphs.ATTRIBUTE])
+                delattr(part, node.target)  # so that `buffers()` lists only the module's state
+                vars(part)[node.target] = node.meta[graphs.ATTRIBUTE]
         part.recompile()

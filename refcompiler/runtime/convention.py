@@ -5,6 +5,7 @@ import dataclasses
 import torch
 from torch.fx import Graph
 
+from refcompiler.ir.functional import BufferView
 from refcompiler.ir.signature import CallStructure, Signature
 from refcompiler.torch_compat import pytree
 
@@ -21,3 +22,6 @@ class CallingConvention:
     mutated: list[int]  # positions of the inputs that it mutates
     is_capturable: bool  # whether the whole body can be one CUDA graph
     weight_shapes: dict[str, int]  # `refit` compares a new model's weights with these
+    buffers: dict[str, BufferView] = dataclasses.field(default_factory=dict)  # by the model's names
+    # Positions of the inputs that stay at one address from call to call, such as a KV cache.
+    resident: tuple[int, ...] = ()

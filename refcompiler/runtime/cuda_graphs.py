@@ -4,7 +4,7 @@ import collections
 import contextlib
 import gc
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -25,30 +25,41 @@ _IDLE_CALLS = 16 * MAX_GRAPHS
 _GRAPHS_DROP_WORKSPACES = Version(torch.__version__).release >= (2, 12)
 
 _capturing = threading.Lock()
+# What says where a tensor's elements are. `data_ptr` would clear the weight guard's marks.
+_WHERE = (torch_compat.storage_address, torch.Tensor.storage_offset, torch.Tensor.stride)
 
 
 class _Capture:
     """One CUDA graph, with the buffers that it reads and writes."""
 
-    def __init__(
-        self,
-        function: Callable[..., Sequence[Any]],
-        args: Sequence[Any],
-        device: torch.device,
-        has_torch_ops: bool,
-    ) -> None:
+    def __init__(self, cache: "CudaGraphCache", args: Sequence[Any]) -> None:
         self.last_used = 0
         self.graph = torch.cuda.CUDAGraph()
         self._resources: list[Any] = []
-        static = [torch.empty_like(x) if isinstance(x, torch.Tensor) else x for x in args]
-        self._inputs = [(index, x) for index, x in enumerate(static) if isinstance(x, torch.Tensor)]
-        for index, buffer in self._inputs:
-            buffer.copy_(args[index])
-        with _capturing, streams.on_side_stream(device):
-            function(*static)  # warm up: CUDA libraries initialise on a stream's first use
-            workspace = _own_cublas_workspace() if has_torch_ops else contextlib.nullcontext()
+        self._inputs = {
+            index: torch.empty_like(x).copy_(x)
+            for index, x in enumerate(args)
+            if isinstance(x, torch.Tensor) and index not in cache.resident
+        }
+        static = [self._inputs.get(index, x) for index, x in enumerate(args)]
+        with _capturing, streams.on_side_stream(cache.device), torch.inference_mode():
+            cache.function(*static)  # warm up: CUDA libraries initialise on a stream's first use
+            workspace = _own_cublas_workspace() if cache.has_torch_ops else contextlib.nullcontext()
             with _no_garbage_collection(), workspace:
-                self._outputs = self._record(function, static)
+                outputs = self._record(cache.function, static)
+        # A result that was written in place is the caller's tensor, which we must not keep alive.
+        places = {_place(args[index]): index for index in cache.resident}
+        self._aliases = {
+            position: places[_place(x)]
+            for position, x in enumerate(outputs)
+            if isinstance(x, torch.Tensor) and x.numel() and _place(x) in places
+        }
+        self._outputs = [None if i in self._aliases else x for i, x in enumerate(outputs)]
+        self._cloned = [
+            position
+            for position, x in enumerate(self._outputs)
+            if isinstance(x, torch.Tensor) and position not in cache.borrowed
+        ]
 
     def _record(
         self, function: Callable[..., Sequence[Any]], static: Sequence[Any]
@@ -73,10 +84,19 @@ class _Capture:
             capture_resources.reset(token)
 
     def replay(self, args: Sequence[Any]) -> list[Any]:
-        for index, buffer in self._inputs:
+        for index, buffer in self._inputs.items():
             buffer.copy_(args[index])
         self.graph.replay()
-        return [x.clone() if isinstance(x, torch.Tensor) else x for x in self._outputs]
+        results = list(self._outputs)
+        for position in self._cloned:
+            results[position] = results[position].clone()
+        for position, index in self._aliases.items():
+            results[position] = args[index]
+        return results
+
+
+def _place(x: torch.Tensor) -> Hashable:
+    return x.shape, x.dtype, *(read(x) for read in _WHERE)
 
 
 @contextlib.contextmanager
@@ -131,9 +151,11 @@ def _value_key(x: Any) -> tuple[type, Any]:
 
 
 class CudaGraphCache:
-    """Runs a function that has no side effects through one CUDA graph per input shape.
+    """Runs a function through one CUDA graph per input shape. It must be safe to repeat a call.
 
     The first call with a shape runs directly, the second captures it, and later calls replay it.
+    The arguments at the `resident` positions are not copied, so their addresses choose the graph
+    too. The results at the `borrowed` positions are valid only until the next call.
     """
 
     is_enabled = True  # for the whole process; see `set_cudagraphs_mode`
@@ -142,9 +164,12 @@ class CudaGraphCache:
         self,
         function: Callable[..., Sequence[Any]],
         device: torch.device,
+        resident: Collection[int] = (),
+        borrowed: Collection[int] = (),
         has_torch_ops: bool = False,
     ) -> None:
-        self._function, self._device, self._has_torch_ops = function, device, has_torch_ops
+        self.function, self.device, self.has_torch_ops = function, device, has_torch_ops
+        self.resident, self.borrowed = frozenset(resident), frozenset(borrowed)
         self.captures: dict[Hashable, _Capture] = {}
         self._stream_lock = streams.StreamLock(device)
         self._seen: collections.OrderedDict[Hashable, None] = collections.OrderedDict()
@@ -156,7 +181,10 @@ class CudaGraphCache:
 
     def call(self, args: Sequence[Any], key: Hashable) -> Sequence[Any]:
         if self.failed or not self.is_enabled or torch_compat.is_capturing():
-            return self._function(*args)
+            return self.function(*args)
+        if self.resident:
+            held = [args[index] for index in self.resident]
+            key = key, *[(*map(read, held),) for read in _WHERE]
         stream_lock = self._stream_lock
         with stream_lock.lock:
             self._calls += 1
@@ -164,7 +192,7 @@ class CudaGraphCache:
             try:
                 capture = self.captures.get(key) or self._capture(key, args)
                 if capture is None:
-                    return self._function(*args)
+                    return self.function(*args)
                 capture.last_used = self._calls
                 return capture.replay(args)
             finally:
@@ -184,10 +212,8 @@ class CudaGraphCache:
             del self.captures[idlest]
         try:
             # The buffers must stay writable after an `inference_mode` block ends.
-            with torch.inference_mode(False), torch.no_grad(), torch.cuda.device(self._device):
-                self.captures[key] = _Capture(
-                    self._function, args, self._device, self._has_torch_ops
-                )
+            with torch.inference_mode(False), torch.no_grad(), torch.cuda.device(self.device):
+                self.captures[key] = _Capture(self, args)
         except torch.OutOfMemoryError:
             del self._seen[key]  # run directly, which needs less memory, and try again later
         except Exception as error:

@@ -57,6 +57,7 @@ class Engine:
         self._library, self._device = library, device
         self._inputs, self._outputs = bindings.inputs, bindings.outputs
         self._names = [b.name for b in self._inputs] + [b.name for b in self._outputs]
+        self._aliases = [(i, x.aliases) for i, x in enumerate(self._outputs) if x.aliases is not None]
         self._is_dynamic = bindings.is_dynamic
         self._stream_lock = streams.StreamLock(device)
         with library.loading, torch.cuda.device(device):
@@ -162,6 +163,8 @@ class Engine:
             if capturing or context is None or context.shapes != shapes:
                 context = self._latest = self._context_for(shapes, capturing)
             outputs = list(itertools.starmap(empty_strided_cuda, context.outputs))
+            for position, source in self._aliases:
+                outputs.insert(position, inputs[source])
             self._bind(context, [*inputs, *outputs])
             if size := context.scratch_size:
                 scratch = empty_strided_cuda((size,), (1,), torch.uint8)
@@ -229,6 +232,7 @@ class Engine:
         context.outputs = [
             (shape, make_contiguous_strides_for(shape), binding.dtype)
             for shape, binding in zip(sizes, self._outputs, strict=True)
+            if binding.aliases is None
         ]
         if not self.streamable_size:
             context.scratch_size = self._scratch_size(handle)

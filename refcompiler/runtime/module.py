@@ -1,9 +1,9 @@
 """The `nn.Module` that compilation returns."""
 
+import collections
 import contextlib
 import copy
 import dataclasses
-import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -18,14 +18,15 @@ from refcompiler.ir.precision_report import PrecisionReport
 from refcompiler.options.settings import Settings
 from refcompiler.partitioning import SupportSummary
 from refcompiler.runtime import cuda_graphs, runners, streams
+from refcompiler.runtime.buffers import HasBuffers
 from refcompiler.runtime.convention import CallingConvention
 from refcompiler.runtime.segment import Segment
 
 _MAX_CHECKED_SHAPES = 1024
-_MODULE_ATTRIBUTES = vars(nn.Module()).keys() - {"_modules"}  # its hooks, mostly
+_MODULE_ATTRIBUTES = vars(nn.Module()).keys() - {"_modules", "_buffers"}  # its hooks, mostly
 
 
-class CompiledModule(nn.Module):
+class CompiledModule(HasBuffers):
     """Checks a call's arguments, runs the segments, and returns what the model would.
 
     Its children are its segments, and any variants that it holds for other sizes. It computes no
@@ -39,6 +40,7 @@ class CompiledModule(nn.Module):
         summary: SupportSummary,
         precisions: PrecisionReport | None,
         settings: Settings,
+        shows_state: bool = True,
     ) -> None:
         super().__init__()
         for name, child in body.named_children():
@@ -70,6 +72,8 @@ class CompiledModule(nn.Module):
         # start before the weight guard has run, and be thrown away if the weights changed.
         is_replayed = isinstance(self.runner, runners.CudaGraphRunner)
         self.can_start_early = is_replayed and not summary.fallbacks and self.write_lock is None
+        for name, view in convention.buffers.items() if shows_state else ():
+            self.add_state(name, view.of(convention.state))
 
     @property
     def body(self) -> GraphModule:
@@ -87,7 +91,7 @@ class CompiledModule(nn.Module):
 
     def hold(self, others: Sequence["CompiledModule"]) -> None:
         """Pass calls of other sizes to these modules, which then work on this one's state."""
-        self._others = tuple(_with_state(other, self.convention.state) for other in others)
+        self._others = tuple(_with_state(x, self.convention.state, False) for x in others)
         for number, other in enumerate(self._others, start=2):
             other.write_lock = self.write_lock or other.write_lock
             other.trained_weight = self.trained_weight
@@ -159,7 +163,7 @@ class CompiledModule(nn.Module):
             return self.runner.write_back(inputs, self.compute(inputs, key))
 
     def compute(self, inputs: Sequence[Any], key: Hashable) -> Sequence[Any]:
-        """Run the segments, and write to no input or buffer. `runner.write_back` ends the call."""
+        """Run the segments. It may be repeated, until `runner.write_back` ends the call."""
         if torch.is_grad_enabled():
             self._warn_of_gradients(inputs)
             with torch.no_grad():
@@ -219,9 +223,16 @@ class CompiledModule(nn.Module):
     def overlap(self, inputs: Sequence[Any], weights: Sequence[Any] = ()) -> tuple[int, int] | None:
         """The positions of a mutated input and a tensor sharing its memory, if there are any."""
         tensors = [*inputs, *weights]
-        for written, other in itertools.product(self.convention.mutated, range(len(tensors))):
-            if written != other and memory.overlap(tensors[written], tensors[other]):
-                return written, other
+        storages = [torch_compat.storage_address(x) if torch.is_tensor(x) else 0 for x in tensors]
+        readers = collections.Counter(storages)
+        suspects = [index for index in self.convention.mutated if readers[storages[index]] > 1]
+        sharing = collections.defaultdict(list)
+        for index, storage in enumerate(storages if suspects else ()):
+            sharing[storage].append(index)
+        for written in suspects:
+            for other in sharing[storages[written]]:
+                if written != other and memory.overlap(tensors[written], tensors[other]):
+                    return written, other
         return None
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
@@ -239,9 +250,9 @@ class CompiledModule(nn.Module):
         return f"executor={self.executor}, device={self.device}"
 
 
-def _with_state(like: CompiledModule, state: list[torch.Tensor]) -> CompiledModule:
-    convention = dataclasses.replace(like.convention, state=state)
-    return CompiledModule(convention, like.body, like.summary, like.precisions, like.settings)
+def _with_state(like: CompiledModule, state: list[torch.Tensor], shown: bool = True) -> CompiledModule:
+    parts = like.body, like.summary, like.precisions, like.settings
+    return CompiledModule(dataclasses.replace(like.convention, state=state), *parts, shown)
 
 
 def _addresses(values: Sequence[Any]) -> list[int]:

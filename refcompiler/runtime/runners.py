@@ -2,13 +2,14 @@
 
 import contextlib
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any, Protocol
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 from refcompiler.ir import graphs
+from refcompiler.ir.ops import aten
 from refcompiler.options.settings import Settings
 from refcompiler.runtime import tf32
 from refcompiler.runtime.convention import CallingConvention
@@ -20,7 +21,7 @@ from refcompiler.torch_compat import OpOverload
 
 class Runner(Protocol):
     def compute(self, inputs: Sequence[Any], key: Hashable) -> Sequence[Any]:
-        """Run the segments, writing to no input or buffer. `key` stands for the inputs' shapes."""
+        """Run the segments. Of writes, only `write_rows` happen. `key` stands for the shapes."""
 
     def write_back(self, inputs: Sequence[Any], results: Sequence[Any]) -> Sequence[Any]:
         """Copy results into the mutated inputs and buffers, and return the model's outputs."""
@@ -34,9 +35,26 @@ def choose(body: GraphModule, convention: CallingConvention, settings: Settings)
             return SingleEngineRunner(body)
         if convention.is_capturable:
             return CudaGraphRunner(body, convention, settings)
-        for segment in segments:
-            segment.use_cuda_graphs()
+        _capture_each(body, _resident(convention))
     return GraphRunner(body, convention, settings)
+
+
+def _resident(convention: CallingConvention) -> list[int]:
+    """The body's arguments that a CUDA graph reads where they are, instead of from a copy."""
+    count = len(convention.signature.specs)
+    return [*convention.resident, *range(count, count + len(convention.state))]
+
+
+def _capture_each(body: GraphModule, resident: Collection[int]) -> None:
+    inputs = {graphs.placeholders(body.graph)[index] for index in resident}
+    for call in (node for part in _graphs_in(body) for node in part.find_nodes(op="call_module")):
+        if isinstance(segment := getattr(call.graph.owning_module, call.target), Segment):
+            stays = [x in inputs or getattr(x, "op", "") == "get_attr" for x in call.args]
+            segment.use_cuda_graphs([index for index, flag in enumerate(stays) if flag])
+
+
+def _graphs_in(body: GraphModule) -> list[Graph]:
+    return [part.graph for part in body.modules() if isinstance(part, GraphModule)]
 
 
 def _may_capture(segments: Sequence[Segment]) -> bool:
@@ -83,9 +101,18 @@ class CudaGraphRunner(GraphRunner):
     ) -> None:
         super().__init__(body, convention, settings)
         assert settings.device is not None
-        parts = [part.graph for part in body.modules() if isinstance(part, GraphModule)]
-        has_torch_ops = any(isinstance(n.target, OpOverload) for part in parts for n in part.nodes)
-        self.cuda_graphs = CudaGraphCache(self._run_body, settings.device, has_torch_ops)
+        nodes = [node for part in _graphs_in(body) for node in part.nodes]
+        has_torch_ops = any(isinstance(node.target, OpOverload) for node in nodes)
+        # A result that is only copied into a buffer or an input needs no copy of its own.
+        results = graphs.placeholders(convention.epilogue)[len(graphs.placeholders(body.graph)) :]
+        borrowed = [
+            index
+            for index, node in enumerate(results)
+            if all(user.target is aten.copy_.default for user in node.users)
+        ]
+        self.cuda_graphs = CudaGraphCache(
+            self._run_body, settings.device, _resident(convention), borrowed, has_torch_ops
+        )
 
     def compute(self, inputs: Sequence[Any], key: Hashable) -> Sequence[Any]:
         return self.cuda_graphs.call((*inputs, *self._state), key)

@@ -1,6 +1,6 @@
 """The module that stands in for one TensorRT segment."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +8,7 @@ from torch import nn
 from torch.fx import Graph
 
 from refcompiler.conversion.translate import Bindings
-from refcompiler.ir import recurrence
+from refcompiler.ir import in_place, recurrence
 from refcompiler.runtime.bypass import Bypass
 from refcompiler.runtime.cuda_graphs import CudaGraphCache
 from refcompiler.runtime.engine import Engine
@@ -34,17 +34,17 @@ class Segment(nn.Module):
         self._cuda_graphs: CudaGraphCache | None = None
         self._bypass = Bypass(source, device) if bindings.has_counts else None
         self._returns_as_is = all(
-            binding.restore is None and binding.dtype == binding.returned_dtype
-            for binding in bindings.outputs
+            x.restore is None and x.aliases is None and x.dtype == x.returned_dtype
+            for x in bindings.outputs
         )
 
     def built(self) -> Built:
         return Built(self.bindings, self.engine.serialize())
 
-    def use_cuda_graphs(self) -> None:
+    def use_cuda_graphs(self, resident: Collection[int]) -> None:
         """Give this segment its own CUDA graphs, for a model that cannot be captured whole."""
         if not self.is_small and self._bypass is None:
-            self._cuda_graphs = CudaGraphCache(lambda *args: self.run(args), self._device)
+            self._cuda_graphs = CudaGraphCache(lambda *args: self.run(args), self._device, resident)
 
     def forward(self, *args: Any) -> Sequence[torch.Tensor]:
         return self.run(args) if self._cuda_graphs is None else self._cuda_graphs(*args)
@@ -59,16 +59,20 @@ class Segment(nn.Module):
                 x = torch.empty((x, 0), dtype=binding.dtype, device=self._device)
             elif x.dtype is not binding.dtype or not x.is_contiguous() or x.is_neg():
                 x = x.to(binding.dtype).contiguous().resolve_neg()
+            if binding.written_dim is not None:
+                x = x.view(in_place.as_cache(x.shape, binding.written_dim))
             inputs.append(x)
         outputs = self.engine(inputs)
         if self._returns_as_is:
             return outputs
-        return [
-            (output if binding.restore is None else output.permute(binding.restore)).to(
-                binding.returned_dtype
-            )
-            for binding, output in zip(self.bindings.outputs, outputs, strict=True)
-        ]
+        results = []
+        for wanted, x in zip(self.bindings.outputs, outputs, strict=True):
+            if wanted.aliases is not None:
+                x = x.view(args[self.bindings.inputs[wanted.aliases].argument].shape)
+            elif wanted.restore is not None:
+                x = x.permute(wanted.restore)
+            results.append(x.to(wanted.returned_dtype))
+        return results
 
     def extra_repr(self) -> str:
         return f"executor={self.engine.executor}"

@@ -8,6 +8,7 @@ from torch.fx import GraphModule
 
 from refcompiler.errors import OptionError
 from refcompiler.ir import graphs, symbols
+from refcompiler.ir.functional import BufferView
 from refcompiler.ir.precision_report import PrecisionReport, Row
 from refcompiler.ir.signature import CallStructure, InputSpec, Signature
 from refcompiler.options import limits
@@ -63,7 +64,9 @@ def encode(module: CompiledModule, blobs: Blobs) -> dict[str, Any]:
         "arguments": nesting.encode(convention.call.spec),
         "results": nesting.encode(convention.out_spec),
         "state": [writer.tensor(buffer, buffer.device) for buffer in convention.state],
+        "buffers": {name: values.encode(list(x)) for name, x in convention.buffers.items()},
         "mutated": convention.mutated,
+        "resident": convention.resident,
         "is_capturable": convention.is_capturable,
         "weight_shapes": convention.weight_shapes,
         "blueprint": blueprint.encode(module.body.meta.get(blueprint.KEY)),
@@ -113,6 +116,8 @@ def decode(
         [range(len(specs))[index] for index in manifest["mutated"]],
         typed(manifest["is_capturable"], bool),
         _counts(manifest["weight_shapes"]),
+        {name: BufferView(*values.decode(x)) for name, x in manifest.get("buffers", {}).items()},
+        tuple(range(len(specs))[index] for index in manifest.get("resident", ())),
     )
     body = graphs.to_module(reader.graph(manifest["body"]))
     body.meta[blueprint.KEY] = blueprint.decode(manifest.get("blueprint"))

@@ -49,6 +49,7 @@ class DynamoGraph:
             if isinstance(size, torch.SymInt)
         }
         self.weights = [index for index, node in enumerate(self.inputs) if _is_weight(node)]
+        self._static = [torch_compat.is_static_input(x) or _is_weight(x) for x in self.inputs]
         self.ends_the_frame = _ends_the_frame(module)
         # The grad mode that the graph leaves behind, if it sets one.
         switches = module.graph.find_nodes(op="call_function", target=torch_compat.set_grad_enabled)
@@ -130,6 +131,7 @@ class DynamoGraph:
             samples=lambda: real,
             is_whole_model=is_last and not site.is_resumed,
             returns_to_caller=is_last,
+            resident=[place for place, index in enumerate(live) if self._static[index]],
             trained_weight=next(
                 (self.inputs[i].name for i in self.weights if args[i].requires_grad), None
             ),
@@ -205,9 +207,10 @@ def _add_enclosing_modules(graph: Graph, site: call_site.CallSite) -> None:
 
 
 def _is_weight(node: Node) -> bool:
+    """A static tensor that no module holds, such as a cache argument, is expected to change."""
     example = node.meta.get("example_value")
-    is_held = isinstance(example, torch.nn.Parameter) or torch_compat.is_static_input(node)
-    return is_held and _is_plain(example)
+    is_held = torch_compat.is_static_input(node) and torch_compat.is_module_attribute(node)
+    return (isinstance(example, torch.nn.Parameter) or is_held) and _is_plain(example)
 
 
 def _is_plain(x: Any) -> bool:

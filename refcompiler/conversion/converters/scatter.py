@@ -13,10 +13,11 @@ from refcompiler.conversion.converters.indexing import Selection, integer_indice
 from refcompiler.conversion.converters.pointwise import extremum
 from refcompiler.conversion.converters.reduction import countable, extreme
 from refcompiler.conversion.network import Network
-from refcompiler.conversion.value import Operand, Value, product
-from refcompiler.ir import symbols
+from refcompiler.conversion.value import Operand, Size, Value, product
+from refcompiler.errors import TensorRTError
+from refcompiler.ir import in_place, symbols
 from refcompiler.ir.ops import aten
-from refcompiler.support.registry import MAX_RANK, converter
+from refcompiler.support.registry import FLOATS, MAX_RANK, converter
 
 _MAX_COMPARISONS = 1 << 26
 
@@ -97,6 +98,36 @@ def index_put(
     else:
         table = _overwrite(net, table, rows, updates)
     return table.reshape([x.shape[dim] for dim in order]).permute(map(order.index, range(x.rank)))
+
+
+def _check_write(cache: torch.Tensor, rows: Any, dim: int, *_: Any) -> str | None:
+    if cache.dtype not in FLOATS:  # float64, which the network would hold a copy of
+        return f"TensorRT cannot write to {cache.dtype} in place"
+    _, heads, _, width = in_place.as_cache(cache.shape, dim)
+    return "only the batch and the rows may be dynamic" if symbols.symbols_in([heads, width]) else None
+
+
+@converter(in_place.WRITE_ROWS, dtypes=FLOATS, check=_check_write)
+def write_rows(
+    net: Network, cache: Value, rows: Value, dim: int, index: Value | None, start: Size
+) -> Value:
+    """`cache` is an input, which the network declares in the shape `as_cache`.
+
+    Lowering gives an engine only an `index` that counts up by one.
+    """
+    if not hasattr(net.definition, "add_kv_cache_update"):
+        raise TensorRTError(f"{net.library.name} cannot write to a cache in place")
+    (batch, heads, length, width), count = cache.shape, rows.shape[dim]
+    rows = rows.to(cache.dtype).expand([*net.shape[:dim], count, *net.shape[dim + 1 :]])
+    first = net.constant(start).reshape([1]) if index is None else index.narrow(0, 0, 1)
+    first = first.to(torch.int64)
+    # As for a scatter, no position may lead outside the tensor.
+    first = net.where(first < 0, first + net.constant(length).reshape([1]), first)
+    first = first.clip(0, length - count).to(torch.int32).expand([batch])
+    rows = rows.reshape([batch, heads, count, width])
+    written = net.layer("kv_cache_update", cache, rows, first, net.trt.KVCacheMode.LINEAR)
+    net.written[cache] = written
+    return written.reshape(net.shape)
 
 
 def _operands(net: Network, x: Value, dim: int, index: Value, source: Operand) -> tuple[Any, ...]:

@@ -24,6 +24,7 @@ class Simulator:
         net, self._plan = translation.net, plan
         self._inputs = [binding.name for binding in translation.bindings.inputs]
         self._outputs = [binding.name for binding in translation.bindings.outputs]
+        self._copied = [x.name for x in translation.bindings.outputs if x.aliases is None]
         added = map(net.definition.get_layer, range(net.definition.num_layers))
         steps: list[Any] = [_Step(layer, net) for layer in added]
         self.layer_kinds = {step.kind for step in steps}
@@ -49,9 +50,9 @@ class Simulator:
                 raise TensorRTError(f"simulated layer {step.name}: {first_line(error)}") from error
             for name in step.frees:
                 del tensors[name]
-        return [
-            tensors[name].clone(memory_format=torch.contiguous_format) for name in self._outputs
-        ]
+        for name in self._copied:
+            tensors[name] = tensors[name].clone(memory_format=torch.contiguous_format)
+        return [tensors[name] for name in self._outputs]
 
 
 class _Step:

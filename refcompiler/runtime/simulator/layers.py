@@ -245,6 +245,24 @@ def scatter(layer: Any) -> Compute:
 
 
 @_layer(
+    "KV_CACHE_UPDATE",
+    "IKVCacheUpdateLayer",
+    inputs=3,
+    cache_mode=["LINEAR"],
+    update_form=["PADDED_BHND"],
+    update_lengths=[None],
+)
+def kv_cache_update(layer: Any) -> Compute:
+    def compute(cache: Tensor, rows: Tensor, starts: Tensor) -> Tensor:
+        for whole, part, start in zip(cache, rows, starts.tolist(), strict=True):
+            require(start >= 0, "it writes before the start of its cache")
+            whole.narrow(1, start, part.shape[1]).copy_(part)
+        return cache
+
+    return compute
+
+
+@_layer(
     "RESIZE",
     "IResizeLayer",
     free="scales cubic_coeff exclude_outside",
