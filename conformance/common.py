@@ -1,5 +1,7 @@
 """Names that the case files share."""
 
+import dataclasses
+
 import torch
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -9,3 +11,9 @@ NAN, INF = float("nan"), float("inf")
 
 def quick_if(condition):
     return "quick" if condition else "standard"
+
+
+def to_full_tier(cases, names):
+    """Move cases that are slow, and much like others that stay in the standard tier."""
+    for case_id in (f"{cases.area}/{name}" for name in names.split()):
+        cases.by_id[case_id] = dataclasses.replace(cases.by_id[case_id], tier="full")

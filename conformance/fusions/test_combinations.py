@@ -9,6 +9,8 @@ from refcompiler.testing.templates import bundles, parsing
 from refcompiler.testing.templates.bundles import Axis
 from refcompiler.testing.templates.programs import Setting
 
+from ..common import to_full_tier
+
 cases = Cases("combinations", one_frontend=True)
 TEMPLATES = parsing.read(Path(__file__).with_name("combinations"))
 
@@ -16,3 +18,5 @@ for template in TEMPLATES:
     bundles.add(cases, template, "float32", Axis(values=("normal", "negative")))
     if "float32_only" not in template.flags:
         bundles.add(cases, template, "float16", Axis([Setting(torch.float16)]))
+
+to_full_tier(cases, "moves-at-changing-sizes/float32 transposed-convolutions/float16")

@@ -92,6 +92,7 @@ TEMPLATES = [
 LATER = (
     "residual|scale|negative-factor|division|clamp|sigmoid|where|cumsum|cast|amax|split"
     "|flip|conv-transpose|channels-last|embedding|scatter|layer-norm|before-addmm"
+    "|after-(addmm|avg-pool|bias|depthwise|index|matmul|softmax|expand)"
 )
 for template in TEMPLATES:
     tier = "full" if re.search(LATER, template.name) else "standard"

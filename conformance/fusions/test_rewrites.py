@@ -9,6 +9,8 @@ from refcompiler.testing.templates import bundles, parsing
 from refcompiler.testing.templates.bundles import Axis
 from refcompiler.testing.templates.programs import VIEW_LAYOUTS, Setting
 
+from ..common import to_full_tier
+
 cases = Cases("rewrites", one_frontend=True)
 TEMPLATES = parsing.read(Path(__file__).with_name("templates"))
 
@@ -31,6 +33,12 @@ for template in TEMPLATES:
         values = ("normal", "negative", "wide")
         bundles.add(cases, template, "integers", in_dtypes(torch.int64, torch.uint8, values=values))
     if "float32_only" not in template.flags:
-        bundles.add(cases, template, "float16-patterns", Axis([Setting(torch.float16)]))
+        bundles.add(cases, template, "float16-patterns", Axis([Setting(torch.float16)]), "full")
         for dtype in ("float16", "bfloat16"):
             bundles.add(cases, template, dtype, in_dtypes(getattr(torch, dtype)), "full")
+
+to_full_tier(
+    cases,
+    """many-siblings/float32 concatenated-and-read/float32 split-then-join/float32
+    constant-chains/integers""",
+)

@@ -10,6 +10,8 @@ from refcompiler.testing.templates import bundles, parsing
 from refcompiler.testing.templates.bundles import Axis
 from refcompiler.testing.templates.programs import Setting
 
+from ..common import to_full_tier
+
 cases = Cases("operands", one_frontend=True)
 TEMPLATES = parsing.read(Path(__file__).with_name("operands"))
 
@@ -70,3 +72,10 @@ specialised = Cases("specialised", one_frontend=True)
 SPECIALISED = parsing.read(Path(__file__).with_name("specialised"))
 for template in SPECIALISED:
     bundles.add(specialised, template, "float32", Axis(changes=True))
+
+to_full_tier(specialised, "max-pool-grid/float32")
+to_full_tier(
+    cases,
+    """pooled-indices/values scans/sizes rounded-division/sizes searches-for-nan/sizes bits/sizes
+    adaptive-pool/special-arguments""",
+)

@@ -80,6 +80,7 @@ class Sweep(NamedTuple):
     only: str = ""  # the ops that it takes, as a regular expression; by default, all
     requirement: str = ""  # one that its cases cite, beside those that the suite infers
     span: int = 1  # how many `GROUPS` make one case. An axis that suits few ops joins several.
+    groups: str = ""  # those in its `tier`, as a regular expression. The rest are in the full tier.
 
 
 full_sweep = functools.partial(Sweep, tier="full", splits_off_rare_ops=False)
@@ -102,9 +103,17 @@ PROMOTED = [
 ]
 AXES = {
     "layouts": Sweep(
-        [in_layouts(*pair) for pair in LAYOUTS], READS_MEMORY, splits_off_rare_ops=False
+        [in_layouts(*pair) for pair in LAYOUTS],
+        READS_MEMORY,
+        splits_off_rare_ops=False,
+        groups="^(?!from-(gather|F.elu|F.max_pool))",  # these three are slow to compile
     ),
-    "channels-last": Sweep([variations.channels_last()], NOT_RESIZED, splits_off_rare_ops=False),
+    "channels-last": Sweep(
+        [variations.channels_last()],
+        NOT_RESIZED,
+        splits_off_rare_ops=False,
+        groups=r"bmm|gather|new_full|F\.",
+    ),
     "offsets": full_sweep([in_layouts("offset", "sliced")], READS_MEMORY),
     "in-place": Sweep(
         [in_layouts("stepped", None, in_place=True)],
@@ -129,7 +138,7 @@ AXES = {
         splits_off_rare_ops=False,
     ),
     "bool": Sweep([Variation("bool", dtype_name="bool")]),
-    "short-integers": Sweep([in_dtype(torch.int8), in_dtype(torch.uint8)]),
+    "short-integers": Sweep([in_dtype(torch.int8), in_dtype(torch.uint8)], groups="flatten|topk"),
     "wide-integers": Sweep([variations.beyond_32_bits()]),
     "bfloat16": full_sweep(
         [dataclasses.replace(resized(-1, 515), dtype_name="bfloat16")], NOT_RESIZED
@@ -138,7 +147,9 @@ AXES = {
         [Variation("bfloat16", dtype_name="bfloat16")], kinds=("OpInfo", "ShapeFuncInfo"), span=2
     ),
     "float64": Sweep([in_dtype(torch.float64)], tier="full"),
-    "mixed-dtypes": Sweep([with_one_operand_in(*pair) for pair in MIXED], TRACED_IN_OTHER_DTYPES),
+    "mixed-dtypes": Sweep(
+        [with_one_operand_in(*pair) for pair in MIXED], TRACED_IN_OTHER_DTYPES, tier="full"
+    ),
     "numbers": full_sweep(
         arguments.with_changed_numbers(),
         f"{READS_MEMORY}|{TAKES_ENUMS}|{TRACED_WITH_OTHER_ALIASES}",
@@ -163,6 +174,7 @@ AXES = {
     "slices": Sweep(
         [surroundings.then_written(surroundings.on_slices())],
         f"{READS_MEMORY}|{TRACED_WITH_OTHER_ALIASES}|{OVERLAPS}",
+        groups="bmm|gather|scatter",
     ),
     "flips": Sweep(
         [surroundings.after_a_flip()], NOT_RESIZED, splits_off_rare_ops=False, only=MOVES, span=10
@@ -199,6 +211,7 @@ AXES = {
     "siblings": Sweep(
         [arguments.beside_its_siblings()],
         f"{READS_MEMORY}|{TAKES_ENUMS}|{TRACED_WITH_OTHER_ALIASES}|{HAS_TIES}",
+        tier="full",
         span=2,
     ),
     "equal-sizes": Sweep(
@@ -294,6 +307,7 @@ def by_group(axes):
 for group, ops, axis, sweep in by_group(AXES):
     later = [op for op in ops if re.search(RARE, op) and sweep.splits_off_rare_ops]
     usual = [op for op in ops if op not in later]
-    cases.defer(f"{group}/{axis}", functools.partial(make, usual, sweep), sweep.tier)
+    tier = sweep.tier if re.search(sweep.groups, group) else "full"
+    cases.defer(f"{group}/{axis}", functools.partial(make, usual, sweep), tier)
     if later:
         cases.defer(f"{group}/rare/{axis}", functools.partial(make, later, sweep), "full")

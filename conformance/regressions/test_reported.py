@@ -6,6 +6,8 @@ from refcompiler.testing.cases import Cases
 from refcompiler.testing.templates import bundles, parsing
 from refcompiler.testing.templates.bundles import Axis
 
+from ..common import to_full_tier
+
 cases = Cases("reported", one_frontend=True)
 TEMPLATES = parsing.read(Path(__file__).with_name("templates"))
 
@@ -13,3 +15,5 @@ for template in TEMPLATES:
     bundles.add(cases, template, "float32", Axis(values=("normal", "ties"), changes=True))
     if "special" in template.flags:
         bundles.add(cases, template, "special", Axis(values=("nan", "infinite"), changes=True))
+
+to_full_tier(cases, "reversed-repeats-at-changing-sizes/float32 layer-move-layer/float32")

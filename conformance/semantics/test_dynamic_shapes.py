@@ -108,7 +108,8 @@ ON_AN_IMAGE = {
 }
 for name, function in ON_AN_IMAGE.items():
     image = Random(2, 2, Guarded(8, 12, 21), Guarded(9, 10, 16))
-    tier = "full" if name in ("grid_sample", "bicubic", "bilinear-back") else "standard"
+    is_slow = name in ("grid_sample", "bicubic", "bilinear-back", "shrink", "max_pool-indices")
+    tier = "full" if is_slow else "standard"
     cases.add(f"image/{name}", function, image, segments=1, tier=tier, one_frontend=False)
 
 cases.add("opt-of-one", torch.sin, Random(Dynamic(1, 1, 4), 8), segments=1, tier="quick")

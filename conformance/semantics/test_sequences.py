@@ -9,6 +9,8 @@ from refcompiler.testing.templates import bundles, parsing
 from refcompiler.testing.templates.bundles import Axis
 from refcompiler.testing.templates.programs import Setting
 
+from ..common import to_full_tier
+
 cases = Cases("sequences", one_frontend=True)
 TEMPLATES = parsing.read(Path(__file__).with_name("templates"))
 
@@ -16,3 +18,5 @@ for template in TEMPLATES:
     bundles.add(cases, template, "float32", Axis(changes=True))
     if "integers" in template.flags:
         bundles.add(cases, template, "int64", Axis([Setting(torch.int64)], changes=True), "full")
+
+to_full_tier(cases, "changing-image-sizes/float32 unaligned-writes/float32")

@@ -29,6 +29,7 @@ _KEEP_FREED_MEMORY = {
     "MALLOC_MMAP_THRESHOLD_": str(1 << 30),
     "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
     "MALLOC_TOP_PAD_": str(1 << 26),
+    "MALLOC_ARENA_MAX": "1",  # the arenas of other threads, which build, ignore those settings
 }
 
 # The worker answers on a duplicate of stdout, and redirects stdout to stderr before any import can

@@ -30,7 +30,7 @@ CONSTANTS = {
     "i32": torch.int32,
     "i64": torch.int64,
 }
-MODULES = {"torch": torch, "F": torch.nn.functional, "aten": torch.ops.aten}
+MODULES = {"math": math, "torch": torch, "F": torch.nn.functional, "aten": torch.ops.aten}
 # The views that the layout axis takes in the graph. The other layouts are only for arguments.
 VIEW_LAYOUTS = ["transposed", "channels_last", "sliced", "stepped", "expanded"]
 
