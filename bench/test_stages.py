@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 from torch import nn
 
-from refcompiler.testing.benchmark import stages
+from refcompiler.testing.benchmark import latency, stages
 from refcompiler.testing.benchmark.plugin import is_timing, replayed
 from refcompiler.testing.benchmark.variants import tested as variant_under_test
 from refcompiler.testing.cases import Case, Net, Random
@@ -33,12 +33,14 @@ def pytest_generate_tests(metafunc):
 
 
 @replayed
-def test_stages(submit, pytestconfig, nodes):
+def test_stages(submit, request, pytestconfig, nodes):
     target = target_of(pytestconfig)
     if not hasattr(target.adapter, "stages"):
         pytest.skip(f"{target.adapter.name} does not show its stages")
     case = Case(f"{nodes} nodes", Net(partial(chain, nodes)), [Random(4, 16)])
     rounds = 3 if is_timing(pytestconfig) else 1
-    figures = stages.measure(target.adapter.stages, case, target.device, rounds)
+    measure = partial(stages.measure, target.adapter.stages, case, target.device, rounds)
+    request.node.stash[latency.MEASURE] = measure
+    figures = measure()
     figures["environment"] = target.environment
     submit(case.id, variant_under_test(target), figures.pop("samples"), figures)

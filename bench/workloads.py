@@ -6,7 +6,8 @@ import torch
 from torch import float16, float32, int64, nn
 
 from refcompiler.testing import zoo
-from refcompiler.testing.cases import Cases, Dynamic, Net, Random
+from refcompiler.testing.benchmark.generation import Generation
+from refcompiler.testing.cases import Cases, Dynamic, Guarded, Net, Random
 
 workloads = Cases("bench")
 ON_DEVICE = {"cuda": [], "cpu": []}
@@ -67,6 +68,20 @@ for name, (build, inputs) in FULL_SIZE.items():
             options={"enable_autocast": True, "autocast_low_precision_type": float16},
             output_dtypes=[float16] * (2 if build is zoo.Bert else 1),
         )
+add("cuda", "convnext_t/b32/float16", Net(zoo.ConvNeXt, float16), images(224)(32, float16))
+add(
+    "cuda",
+    "whisper_small_encoder/b1/float16",
+    Net(zoo.WhisperEncoder, float16),
+    Random(1, 80, 3000, dtype=float16),
+)
+add(
+    "cuda",
+    "bert_base/b32/float16/fp32_acc",
+    Net(zoo.Bert, float16),
+    tokens(32, float16),
+    options={"use_fp32_acc": True},
+)
 add("cuda", "gpt2_prefill/b1/float16", Net(zoo.GPT2, float16), tokens(1, float16, 512))
 add("cuda", "five_ops/float16", five_small_ops, *[Random(64, 64, dtype=float16)] * 2)
 add(
@@ -85,6 +100,7 @@ add(
 SMALL_SIZE = {
     "small_resnet": (partial(zoo.ResNet, (1, 1), 8), images(64)),
     "small_mobilenet": (partial(zoo.MobileNet, [(3, 32, 16, True, True, 2)]), images(64)),
+    "small_convnext": (partial(zoo.ConvNeXt, (1, 1), 16), images(64)),
     "small_vit": (partial(zoo.ViT, 64, **SMALL), images(64)),
     "small_bert": (partial(zoo.Bert, 1000, **SMALL), tokens),
     "small_gpt2_prefill": (partial(zoo.GPT2, 1000, **SMALL), tokens),
@@ -104,3 +120,28 @@ add(
 add("cpu", "five_ops/float32", five_small_ops, *[Random(64, 64)] * 2)
 add("cpu", "interrupted/float32", Net(partial(Interrupted, 128)), Random(64, 128))
 add("cpu", "small_bert/dynamic/float32", Net(small_bert), tokens(2, float32, Dynamic(8, 32, 128)))
+
+
+def llama_on_gpu():
+    """Drawing 1.2 billion weights on the CPU would take most of a minute."""
+    torch.cuda.manual_seed(0)
+    torch.set_default_dtype(float16)  # float32 would take twice the memory
+    try:
+        with torch.device("cuda"):
+            return zoo.Llama()
+    finally:
+        torch.set_default_dtype(float32)
+
+
+def generation(name, model, prompt):
+    args = tokens(1, None, Guarded(1, 1, prompt)), torch.tensor(0)
+    case = Generation(f"bench/{name}", model, args)
+    workloads.defer(name, lambda *_: case, case.tier)
+    return case
+
+
+small_llama = partial(zoo.Llama, 1000, 64, key_heads=1, **SMALL)
+DECODING = {
+    "cuda": [generation("llama_1b/float16", Net(llama_on_gpu, float16), 128)],
+    "cpu": [generation("small_llama/float32", Net(small_llama), 16)],
+}

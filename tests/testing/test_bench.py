@@ -1,6 +1,7 @@
 """The benchmark harness. No test here depends on how long anything takes."""
 
 import contextlib
+import copy
 import gc
 import json
 import subprocess
@@ -20,6 +21,7 @@ from refcompiler.testing.benchmark.timer import Timer
 from refcompiler.testing.outcomes import Outcome
 from refcompiler.testing.runner.isolation import Worker
 from refcompiler.testing.runner.target import Target
+from tools import compact_baseline
 
 from ..saved_runs import saved_run
 
@@ -83,12 +85,12 @@ def test_autocast_is_skipped_unless_claimed_but_has_its_reference():
 
 def test_the_line_up_names_the_simulator_and_has_nobody_twice():
     target = Target.choose("refcompiler", "cpu", ["min_block_size=2"])
-    field = variants.selected_variants(target, True, ["inductor", "refcompiler"])
+    field = variants.selected_variants(target, True, ["inductor freezing=true", "refcompiler"])
     assert [variant.label for variant in field] == [
         "pytorch",
         "refcompiler-on-simulator,min_block_size=2",
         "refcompiler-on-simulator,min_block_size=2+torch.compile",
-        *("inductor", "iree", "onnxruntime", "openvino", "refcompiler-on-simulator"),
+        *("inductor,freezing=true", "iree", "onnxruntime", "openvino", "refcompiler-on-simulator"),
     ]
 
 
@@ -141,13 +143,78 @@ def test_the_gate_follows_the_ratio_and_not_the_time():
     ]
 
 
+def test_a_change_of_speed_during_a_run_leaves_the_ratio_alone():
+    assert scheduler.paired_ratio([2, 2, 4, 4, 4], [1, 1, 1, 2, 2]) == 2
+
+
+@pytest.mark.parametrize(
+    ("times", "fails"),
+    [
+        ([1.05], False),
+        ([1.1, 1.1], False),
+        ([1.2, 1.2], True),
+        ([1.9, 1.0, 1.1], False),
+        ([1.2, 1.1, 1.2], True),
+        ([1.1, 1.2, 1.2], True),
+        ([1.2, None, None], True),  # a measurement that fails excuses nothing
+    ],
+)
+def test_the_gate_measures_again_until_two_agree(times, fails):
+    first, *later = times
+    before, now = (rows({("a", "pytorch"): 1, ("a", "mine"): x}) for x in (1, first))
+
+    def measure(names):
+        return [(name, x, x) for name in names if (x := later.pop(0))]
+
+    [change] = baselines.settled(baselines.changes(before, now, bool), 15, measure)
+    assert (change.fails(15), later) == (fails, [])
+
+
+@pytest.mark.parametrize(("device_time", "fails"), [(0.95, [False, True]), (0.5, [True, False])])
+def test_a_row_that_waits_for_the_gpu_is_gated_on_its_time(device_time, fails):
+    before, faster_host, all_slower = (
+        rows({("a", "pytorch"): eager, ("a", "mine"): own})[1]
+        for eager, own in [(4, 1), (2, 1), (8, 2)]
+    )
+    before.figures["device_time"] = device_time
+    assert [baselines.Change("a", before, x).fails(15) for x in (faster_host, all_slower)] == fails
+
+
+class LosesSteps(adapters.Adapter):
+    """Keeps the prompt in the cache, but no later token."""
+
+    name = "loses_steps"
+
+    def compile(self, request):
+        def run(tokens, start):
+            module = request.module if tokens.shape[1] > 1 else copy.deepcopy(request.module)
+            return module(tokens, start)
+
+        return adapters.Compiled(run)
+
+
+def test_decoding_is_checked_over_several_steps():
+    result = prepare(f"{__name__}:LosesSteps", "small_llama/float32")
+    assert result.outcome is Outcome.WRONG and result.message.startswith("call 4")
+
+
+def test_the_summary_has_queued_ratios_and_decoding():
+    times = {"m/first_token": (8, 2), "m/next_token": (1, 1)}
+    run = rows({(k, x): times[k][i] for k in times for i, x in enumerate(["pytorch", "mine"])})
+    for row, queued in zip(run, [1, 8, 0.5, 1], strict=True):
+        row.figures.update(queued=queued, error=0.002, added_memory=1.5)
+    text = " ".join("".join(tables.summary(run)).replace("|", "").split())
+    assert "m/next_token 1000 / 500 (2.0e-03)" in text and "mine 2000 1000 1000 1.5" in text
+    assert "pytorch 2 0.50 m/next_token 1.00 4.00 m/first_token 8.00" in text
+
+
 def test_a_rival_counts_at_its_best_setting_in_each_row():
     names = ("pytorch", "mine", "mine,tuned=true", "rival", "rival,fast=true")
     times = {"a": (8, 1, 2, 2, 4), "b": (8, 4, 1, 8, 2)}
     lines = tables.summary(rows({(k, x): times[k][i] for k in times for i, x in enumerate(names)}))
-    as_given, at_its_best, compile_times = ["1.00", "2.00"], ["0.50", "0.50"], ["-", "-"]
+    as_given, at_its_best, unmeasured = ["1.00", "2.00"], ["0.50", "0.50"], ["-"] * 4
     cells = [line.replace("|", "").split() for line in lines]
-    assert ["rival", "2", *as_given, *at_its_best, *compile_times] in cells
+    assert ["rival", "2", *as_given, *at_its_best, *unmeasured] in cells
 
 
 @pytest.mark.parametrize(
@@ -190,8 +257,8 @@ def test_saving_comparing_and_the_gate(tmp_path, monkeypatch):
     (path,) = tmp_path.glob(".benchmarks/*/*/*.json")
     content = json.loads(path.read_text())
     reference, own = content["benchmarks"]
-    medians = own["stats"]["median"] / reference["stats"]["median"]
-    assert own["extra_info"]["ratio"] == pytest.approx(medians, rel=1e-4)
+    assert reference["extra_info"]["ratio"] == 1 and own["extra_info"]["queued"] > 0
+    assert 0 < reference["extra_info"]["error"] == own["extra_info"]["error"] < 1e-6
     assert own["stats"]["median"] <= own["extra_info"]["p99"] <= own["stats"]["max"] * 1.0001
 
     own["extra_info"]["ratio"] = 1e-9
@@ -200,7 +267,14 @@ def test_saving_comparing_and_the_gate(tmp_path, monkeypatch):
     gated = bench("--bench-gate", "50")
     failures = gated.stdout.partition("The gate of 50% failed:")[2]
     assert gated.returncode == 1 and "2 passed" in gated.stdout, gated.stdout
+    assert gated.stdout.count("Measuring again") == 1 and "the median of" in failures
     assert "aot_eager]: 0.000 ->" in failures and "[renamed]: vanished" in failures
+
+    small = tmp_path / "small.json"
+    content["benchmarks"].pop()
+    path.write_text(json.dumps(content))
+    small.write_text(compact_baseline.compacted([path, path]))
+    assert "aot_eager]: 0.000 ->" in bench(f"--benchmark-compare={small}").stdout
 
     content["machine_info"]["hardware"] = "another"
     path.write_text(json.dumps(content))

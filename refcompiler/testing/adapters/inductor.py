@@ -6,12 +6,12 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._inductor import list_mode_options, list_options
+from torch._inductor import config, list_mode_options, list_options
 from torch._inductor.graph import GraphLowering
 
 from refcompiler import torch_compat
 from refcompiler.errors import OptionError
-from refcompiler.testing.adapters import DynamoBackend
+from refcompiler.testing.adapters import Compiled, DynamoBackend, Request
 from refcompiler.testing.adapters.literals import literal
 
 # Finds fallbacks to ATen in Inductor's generated code. Matmuls and convolutions go through
@@ -38,6 +38,15 @@ class Inductor(DynamoBackend):
 
     def script(self, door: str, options: Mapping[str, Any]) -> str:
         return f"return torch.compile(model, options={literal(self._patches)})"
+
+    def compile(self, request: Request) -> Compiled:
+        compiled = super().compile(request)
+        if not self._patches.get("freezing"):
+            return compiled
+        # Dynamo reads this setting too. Without it the weights are inputs, and nothing is frozen.
+        run = config.patch(freezing=True)(lambda *args, **kwargs: compiled.run(*args, **kwargs))
+        run.unmarked = getattr(compiled.run, "unmarked", compiled.run)
+        return Compiled(run, compiled.placement)
 
     def compile_graph(
         self, gm: torch.fx.GraphModule, example_inputs: Sequence[Any], fallbacks: dict[str, str]

@@ -4,7 +4,8 @@ import dataclasses
 import functools
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import statistics
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,9 @@ from refcompiler.testing.benchmark.runs import Row, Run
 from refcompiler.testing.benchmark.variants import TESTED, tested
 from refcompiler.testing.runner import catalog
 from refcompiler.testing.runner.target import Target
+
+_MOST_MEASUREMENTS = 3
+_DEVICE_BOUND = 0.9  # the share of a call's time that the GPU takes, from which the host is moot
 
 
 def machine_of(target: Target) -> dict[str, Any]:
@@ -76,11 +80,37 @@ class Change:
     name: str
     before: Row | None
     now: Row | None
+    again: tuple[tuple[float, float], ...] = ()  # the median and ratio of each further measurement
+
+    @property
+    def _is_device_bound(self) -> bool:
+        """If so, its time is compared. Eager's follows the host's speed, and so would the ratio."""
+        on_device = self.before and self.before.figures.get("device_time")
+        if self.before is None or not isinstance(on_device, float):
+            return False
+        return on_device >= _DEVICE_BOUND * self.before.median
+
+    def _figures(self) -> list[float]:
+        """What is compared: the baseline's, and then each measurement's."""
+        pairs = [*((row.median, row.ratio) for row in (self.before, self.now) if row), *self.again]
+        return [median * 1e3 if self._is_device_bound else ratio for median, ratio in pairs]
+
+    @property
+    def percents(self) -> list[float]:
+        """By how many percent it has grown, in each measurement."""
+        old, *new = self._figures()
+        return [100 * (x / old - 1) for x in new] or [0]
 
     @property
     def percent(self) -> float:
-        """By how many percent its time, as a ratio to the reference, has grown."""
-        return 100 * (self.now.ratio / self.before.ratio - 1) if self.before and self.now else 0
+        return statistics.median(self.percents)
+
+    def is_in_doubt(self, gate: float) -> bool:
+        """A first measurement decides only if it is well within the gate. Otherwise two agree."""
+        if not self.again:
+            return self.percent > gate / 2
+        over = sum(x > gate for x in self.percents)
+        return 2 * over == len(self.percents)
 
     def fails(self, gate: float) -> bool:
         return self.now is None or self.percent > gate
@@ -90,9 +120,11 @@ class Change:
             return f"{self.name}: vanished"
         if self.before is None:
             return f"{self.name}: new"
-        return (
-            f"{self.name}: {self.before.ratio:.3f} -> {self.now.ratio:.3f} ({self.percent:+.1f}%)"
-        )
+        old, *new = self._figures()
+        unit = " ms" * self._is_device_bound
+        each = f", the median of {', '.join(f'{x:+.1f}%' for x in self.percents)}" * (len(new) > 1)
+        moved = f"{old:.3f} -> {statistics.median(new):.3f}{unit}"
+        return f"{self.name}: {moved} ({self.percent:+.1f}%{each})"
 
 
 def changes(
@@ -103,3 +135,18 @@ def changes(
     for name in {**new, **old}:
         if name in new or not was_left_out(old[name]):
             yield Change(name, old.get(name), new.get(name))
+
+
+def settled(
+    found: Iterable[Change],
+    gate: float,
+    measure: Callable[[Collection[str]], Iterable[tuple[str, float, float]]],
+) -> list[Change]:
+    """Measure the doubtful changes again. `measure` gives each one's name, median and ratio."""
+    by_name = {change.name: change for change in found}
+    for _ in range(_MOST_MEASUREMENTS - 1):
+        if doubtful := [name for name, change in by_name.items() if change.is_in_doubt(gate)]:
+            for name, median, ratio in measure(doubtful):
+                again = *by_name[name].again, (median, ratio)
+                by_name[name] = dataclasses.replace(by_name[name], again=again)
+    return list(by_name.values())

@@ -1,6 +1,7 @@
 """Points pytest-benchmark at a baseline from the same hardware, and enforces `--bench-gate`."""
 
 import functools
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -115,7 +116,7 @@ class Comparison:
             session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
             return
         if self._baseline is not None and not self._config.getoption("collectonly"):
-            is_ok = self._compare(*self._baseline, rows)
+            is_ok = self._compare(session, *self._baseline, rows)
             if not is_ok and session.exitstatus == pytest.ExitCode.OK:
                 session.exitstatus = pytest.ExitCode.TESTS_FAILED
         if (path := self._config.getoption("bench_chart")) and tables.latencies(rows):
@@ -142,13 +143,22 @@ class Comparison:
             )
         if not any(timing.benchmarks):
             return "Nothing was timed. To time cases of your own under pytest, give --bench-cases."
-        asked = {pair[1].role for pair in map(latency.planned, session.items) if pair}
+        asked = {row[2].role for row in map(latency.planned, session.items) if row}
         if TESTED in asked - {row.role for row in rows}:
             return "The backend was not timed: it skipped every workload, and -rs says why."
         return None
 
-    def _compare(self, path: Path, before: Run, rows: list[Row]) -> bool:
+    def _compare(self, session: pytest.Session, path: Path, before: Run, rows: list[Row]) -> bool:
         changes = list(baselines.changes(before.rows, rows, self._was_left_out))
+
+        def measure(names: Collection[str]) -> Iterator[tuple[str, float, float]]:
+            if reporter := self._config.pluginmanager.get_plugin("terminalreporter"):
+                reporter.write_line(f"\nMeasuring again: {', '.join(names)}")
+            items = [item for item in session.items if item.name in names]
+            return latency.measure_again(self._config, items)
+
+        if self._gate is not None and session.exitstatus != pytest.ExitCode.INTERRUPTED:
+            changes = baselines.settled(changes, self._gate, measure)
         self._lines += [f"Ratios to the reference, against {path}:", *(f"  {x}" for x in changes)]
         if self._gate is None:
             return True

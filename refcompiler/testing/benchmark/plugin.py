@@ -12,9 +12,10 @@ import pytest
 from refcompiler.errors import RefCompilerError
 from refcompiler.testing.benchmark import latency, variants
 from refcompiler.testing.benchmark.comparison import Comparison
-from refcompiler.testing.benchmark.scheduler import Effort, Scheduler, Workload
+from refcompiler.testing.benchmark.generation import Generation
+from refcompiler.testing.benchmark.scheduler import Scheduler, Workload
 from refcompiler.testing.benchmark.variants import Variant
-from refcompiler.testing.cases import Cases
+from refcompiler.testing.cases import Case, Cases
 from refcompiler.testing.contracts import Contract
 from refcompiler.testing.runner.target import target_of
 
@@ -66,12 +67,22 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(Comparison(config), "refcompiler-comparison")
 
 
-def selected_variants(config: pytest.Config) -> list[Variant]:
-    others = map(config.getoption, ("bench_peers", "bench_beside"))
+def selected_variants(config: pytest.Config, decoding: bool = False) -> list[Variant]:
+    peers, beside = map(config.getoption, ("bench_peers", "bench_beside"))
     try:
-        return variants.selected_variants(target_of(config), *others)
+        return variants.selected_variants(target_of(config), peers, beside, decoding)
     except RefCompilerError as error:
         raise pytest.UsageError(str(error)) from None
+
+
+def parametrize(metafunc: pytest.Metafunc, module: str, cases: Mapping[str, list[Case]]) -> None:
+    """Make a test for each of the device's cases and each variant. Other devices get the CPU's."""
+    own = cases.get(target_of(metafunc.config).device.type, cases["cpu"])
+    selected = selected_variants(metafunc.config, any(isinstance(x, Generation) for x in own))
+    rows = latency.rows([Workload(module, x) for x in own], selected)
+    metafunc.parametrize(
+        ("workload", "point", "contestant"), [pytest.param(*row, id=name) for name, row in rows]
+    )
 
 
 @pytest.hookimpl(wrapper=True)
@@ -102,18 +113,9 @@ def is_timing(config: Any) -> bool:
 @pytest.fixture(scope="session")
 def scheduler(request: pytest.FixtureRequest) -> Iterator[Scheduler]:
     """A scheduler for the (workload, variant) pairs of all the selected tests."""
-    config = request.config
-    plan: dict[Workload, list[Variant]] = {}
-    for workload, variant in filter(None, map(latency.planned, request.session.items)):
-        plan.setdefault(workload, []).append(variant)
-    effort = Effort(
-        compiles_twice=is_timing(config) and not config.getoption("bench_compile_once"),
-        jobs=config.getoption("bench_jobs"),
-        timeout=3 * config.getoption("case_timeout"),
-        **({} if is_timing(config) else {"turns": 1, "calls": 1}),
+    scheduler = latency.scheduler_for(
+        request.config, request.session.items, is_timing(request.config)
     )
-    target = target_of(config)
-    scheduler = Scheduler(target.device, plan, effort, target.claims)
     yield scheduler
     scheduler.close()
 

@@ -31,6 +31,11 @@ class Row:
     figures: Mapping[str, Any]
 
     @property
+    def queued(self) -> float | None:
+        """The mean time of calls issued without waiting. Older runs lack it."""
+        return self.figures.get("queued")
+
+    @property
     def is_latency(self) -> bool:
         return "stages" not in self.figures
 

@@ -3,17 +3,19 @@
 import collections
 import contextlib
 import dataclasses
+import math
 import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from refcompiler.testing.benchmark.generation import Generation
 from refcompiler.testing.benchmark.timer import points_of
 from refcompiler.testing.benchmark.variants import EAGER, PEER, TESTED, Variant
 from refcompiler.testing.cases import Case
@@ -22,6 +24,9 @@ from refcompiler.testing.runner.isolation import Worker, WorkerError
 
 _CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "XDG_CACHE_HOME")
 _IDLE_PERCENT, _IDLE_SECONDS = 5, 10
+_CHECKS_AT_ONCE = 12  # each holds a float64 copy of its model on the device
+_FEWEST_TURNS, _SECONDS_EACH = 5, 1.5  # slow variants stop when they have had this long each
+_QUEUES, _QUEUE_SECONDS = 3, 0.3
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -35,9 +40,10 @@ class Workload:
 class Effort:
     """How much to measure, and with how many parallel jobs."""
 
-    turns: int = 5  # the variants take turns, so that clock-speed drift affects them equally
-    calls: int = 40  # timed calls per turn
-    seconds: float = 0.25  # a turn ends early after this long
+    turns: int = 20  # short ones, so that a change in the machine's speed affects all variants
+    calls: int = 10  # timed calls per turn
+    seconds: float = 0.03  # a turn ends early after this long
+    queued_calls: int = 60  # issued without waiting; fewer if they are slow
     compiles_twice: bool = True  # the second compilation measures the time with warm caches
     jobs: int = 1  # how many variants compile at once
     timeout: float = 900
@@ -70,14 +76,15 @@ class Scheduler:
     def result(self, workload: Workload, variant: Variant) -> Result:
         """Measure the workload if needed, batched with as many others as `Effort.jobs` allows.
 
-        The result's figures hold the `Timer`'s, plus `samples` and `ratio` for each shape point.
+        The figures are the `Timer`'s, plus `samples`, `ratio` and `queued` for each point.
         """
         if workload not in self._results:
             batch, jobs = [workload], len(self._variants_of(workload)) - 1
             for other in self._plan:
                 needed = max(len(self._variants_of(other)) - 1, 1)
                 is_waiting = other not in self._results and other is not workload
-                if is_waiting and max(jobs, 1) + needed <= self._effort.jobs:
+                may_join = is_waiting and not (self._is_large(workload) or self._is_large(other))
+                if may_join and max(jobs, 1) + needed <= self._effort.jobs:
                     batch.append(other)
                     jobs += needed
             self._run(batch)
@@ -85,6 +92,10 @@ class Scheduler:
 
     def _variants_of(self, workload: Workload) -> list[Variant]:
         return list(dict.fromkeys([EAGER, *self._plan[workload]]))
+
+    def _is_large(self, workload: Workload) -> bool:
+        """A language model's variants need the GPU's memory to themselves."""
+        return isinstance(workload.case, Generation) and self._device.type != "cpu"
 
     def _run(self, batch: Sequence[Workload]) -> None:
         # A worker holds one workload at a time, so a variant needs one per workload in the batch.
@@ -94,32 +105,52 @@ class Scheduler:
                 {(workload, variant): taken[variant] for variant in self._variants_of(workload)}
             )
             taken.update(self._variants_of(workload))
-        # Eager compiles nothing, and so needs no job of its own.
-        with ThreadPoolExecutor(self._effort.jobs) as pool, ThreadPoolExecutor() as unlimited:
-            try:
-                futures = [
-                    {
-                        variant: (unlimited if variant == EAGER else pool).submit(
-                            self._prepare, variant, workload
-                        )
-                        for variant in self._variants_of(workload)
-                    }
-                    for workload in batch
-                ]
-                prepared = [
-                    {variant: each.result() for variant, each in results.items()}
-                    for results in futures
-                ]
-            except BaseException:  # on Ctrl-C, for example, do not wait for the compilers
-                pool.shutdown(wait=False, cancel_futures=True)
-                self.close()
-                raise
+        is_large, jobs = self._is_large(batch[0]), self._effort.jobs
+        if is_large:
+            for worker in self._workers.values():
+                worker.stop()
+        compiled = self._for_each(batch, self._prepare, jobs, jobs)
+
+        def check(variant: Variant, workload: Workload) -> Result:
+            result = compiled[workload][variant]
+            if result.outcome is not Outcome.PASSED:
+                return result
+            checked = self._step(workload, variant, "check")
+            return dataclasses.replace(checked, figures={**result.figures, **checked.figures})
+
+        # The checks wait for all compilers, since one may be timing kernels on the GPU.
+        prepared = self._for_each(batch, check, 1 if is_large else min(jobs, _CHECKS_AT_ONCE), 0)
         busy = _other_load(self._device)
-        for workload, results in zip(batch, prepared, strict=True):
+        for workload, results in prepared.items():
             if busy:
                 why = f"another process keeps the GPU {busy}% busy, so nothing was timed"
                 results = dict.fromkeys(results, Result(Outcome.ERROR, why))
             self._results[workload] = self._time(workload, results)
+
+    def _for_each(
+        self,
+        batch: Sequence[Workload],
+        action: Callable[[Variant, Workload], Result],
+        jobs: int,
+        eager_jobs: int,
+    ) -> dict[Workload, dict[Variant, Result]]:
+        """Act on each variant of each workload. Eager has `eager_jobs` of its own, if any."""
+        with ThreadPoolExecutor(jobs) as pool, ThreadPoolExecutor(eager_jobs or 1) as spare:
+            try:
+                futures = {
+                    workload: {
+                        x: (spare if x == EAGER and eager_jobs else pool).submit(
+                            action, x, workload
+                        )
+                        for x in self._variants_of(workload)
+                    }
+                    for workload in batch
+                }
+                return {k: {x: own[x].result() for x in own} for k, own in futures.items()}
+            except BaseException:  # on Ctrl-C, for example, do not wait for the compilers
+                pool.shutdown(wait=False, cancel_futures=True)
+                self.close()
+                raise
 
     def _prepare(self, variant: Variant, workload: Workload) -> Result:
         if variant not in self._unavailable:
@@ -128,6 +159,7 @@ class Scheduler:
                 "frontend": variant.frontend,
                 "bare": variant.is_bare,
                 "twice": self._effort.compiles_twice,
+                "check": False,
             }
             try:
                 return self._step(workload, variant, "prepare", **what, **how)
@@ -140,7 +172,7 @@ class Scheduler:
     def _time(self, workload: Workload, results: dict[Variant, Result]) -> dict[Variant, Result]:
         effort, points = self._effort, points_of(workload.case)
         figures = {
-            variant: {**result.figures, "samples": {point: [] for point in points}}
+            variant: {**result.figures, "samples": {point: [] for point in points}, "queued": {}}
             for variant, result in results.items()
             if result.outcome is Outcome.PASSED
         }
@@ -152,23 +184,31 @@ class Scheduler:
             return results[variant].figures
 
         turn = {"calls": effort.calls, "seconds": effort.seconds}
+        medians: dict[tuple[Variant, str], list[float]] = collections.defaultdict(list)
         for point in points:
-            for _ in range(effort.turns):
+            deadline = time.monotonic() + _SECONDS_EACH * len(figures)
+            for count in range(effort.turns):
+                if count >= _FEWEST_TURNS and time.monotonic() > deadline:
+                    break
                 for variant, own in list(figures.items()):
-                    own["samples"][point] += step(variant, "time", point=point, **turn).get(
-                        "samples", []
-                    )
+                    if samples := step(variant, "time", point=point, **turn).get("samples"):
+                        own["samples"][point] += samples
+                        medians[variant, point].append(statistics.median(samples))
+            queues = collections.defaultdict(list)
+            for _ in range(min(effort.turns, _QUEUES)):
+                for variant, own in list(figures.items()):
+                    fitting = math.ceil(_QUEUE_SECONDS / statistics.median(own["samples"][point]))
+                    calls = min(effort.queued_calls, fitting)
+                    if queued := step(variant, "queue", point=point, calls=calls):
+                        queues[variant].append(queued["seconds"])
+                        own["queued"][point] = statistics.median(queues[variant])
         for variant, own in list(figures.items()):
             own.update(step(variant, "finish"))
         if EAGER not in figures:
             why = f"eager PyTorch, the reference, failed: {results[EAGER].message}"
             return {**results, **dict.fromkeys(figures, Result(Outcome.ERROR, why))}
         for variant, own in figures.items():
-            own["ratio"] = {
-                point: statistics.median(samples)
-                / statistics.median(figures[EAGER]["samples"][point])
-                for point, samples in own["samples"].items()
-            }
+            own["ratio"] = {x: paired_ratio(medians[variant, x], medians[EAGER, x]) for x in points}
             results[variant] = Result(Outcome.PASSED, figures=own)
         return results
 
@@ -183,6 +223,11 @@ class Scheduler:
             )
         job = {"step": step, "with": arguments}
         return self._workers[index, variant].run(job, self._effort.timeout)[0]
+
+
+def paired_ratio(turns: Sequence[float], reference: Sequence[float]) -> float:
+    """The median ratio of a turn's time to the reference's turn, which ran at about that moment."""
+    return statistics.median(own / other for own, other in zip(turns, reference, strict=True))
 
 
 def _other_load(device: torch.device) -> int:

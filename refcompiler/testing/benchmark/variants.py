@@ -11,9 +11,14 @@ from refcompiler.testing.runner.target import Target
 REFERENCE, TESTED, PEER = "reference", "tested", "peer"
 
 _PEERS = {
-    "cuda": ("inductor mode=reduce-overhead", "torch_tensorrt", "torch_tensorrt cudagraphs=true"),
-    "cpu": ("inductor", "iree", "onnxruntime", "openvino"),
+    "cuda": (
+        "inductor freezing=true mode=reduce-overhead",
+        *("torch_tensorrt", "torch_tensorrt cudagraphs=true"),
+    ),
+    "cpu": ("inductor freezing=true", "iree", "onnxruntime", "openvino"),
 }
+# With freezing, torch 2.11 runs a model that writes to its buffers without CUDA graphs.
+_DECODING_PEERS = {"cuda": ("inductor mode=reduce-overhead",)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +43,9 @@ def tested(target: Target) -> Variant:
     return Variant(label, TESTED, target.backend, tuple(target.options))
 
 
-def selected_variants(target: Target, with_peers: bool, beside: Sequence[str]) -> list[Variant]:
+def selected_variants(
+    target: Target, with_peers: bool, beside: Sequence[str], decoding: bool = False
+) -> list[Variant]:
     own = tested(target)
     found = [EAGER, own]
     if with_peers and TORCH_COMPILE in target.adapter.doors[1:]:
@@ -49,7 +56,8 @@ def selected_variants(target: Target, with_peers: bool, beside: Sequence[str]) -
             dataclasses.replace(own, label=f"{own.label}+bare-replay", role=PEER, is_bare=True)
         )
     # The default peers are not loaded here: one that is not installed is skipped, not an error.
-    usual = map(str.split, _PEERS.get(target.device.type, ()) if with_peers else ())
+    tables = (_PEERS, _DECODING_PEERS)[: 1 + decoding] if with_peers else ()
+    usual = [text.split() for table in tables for text in table.get(target.device.type, ())]
     peers = [Variant(_label(name, rest), PEER, name, tuple(rest)) for name, *rest in usual]
     for text in beside:
         try:

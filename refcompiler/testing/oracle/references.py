@@ -23,6 +23,7 @@ from refcompiler.torch_compat import (
 
 FLOAT32_ROUNDOFF = 2.0**-24
 TF32_ROUNDOFF = 2.0**-11
+_MOST_DRAWN_ON_CPU = 1 << 19  # a large model's noise would take minutes there
 _SELECTORS = (torch.bool, torch.int64)
 _CAST = torch.ops.aten._to_copy.default
 
@@ -122,6 +123,10 @@ class Float64(TorchDispatchMode):
         return pytree.tree_map(widen, result)
 
     def _jitter(self, x: torch.Tensor, size: float) -> torch.Tensor:
+        if x.is_cuda and x.numel() > _MOST_DRAWN_ON_CPU:
+            seed = int(torch.randint(1 << 62, (), generator=self.generator))
+            on_gpu = torch.Generator(x.device).manual_seed(seed)
+            return x * x.new_empty(x.shape).uniform_(1 - size, 1 + size, generator=on_gpu)
         factors = torch.empty(x.shape, dtype=torch.float64)
         return x * factors.uniform_(1 - size, 1 + size, generator=self.generator).to(x.device)
 

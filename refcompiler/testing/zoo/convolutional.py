@@ -1,7 +1,8 @@
-"""ResNet and MobileNetV3, with the in-place ops that the usual implementations have."""
+"""ResNet, MobileNetV3 and ConvNeXt, with the in-place ops that the usual implementations have."""
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 
 
@@ -143,3 +144,40 @@ class MobileNet(nn.Sequential):
                 nn.Linear(head, classes),
             )
         )
+
+
+class LayerNorm2d(nn.LayerNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+class ConvNeXtBlock(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        # timm starts this at 1e-6, which would hide any error in the branch.
+        self.gamma = nn.Parameter(torch.rand(width) / 2)
+        self.conv = nn.Conv2d(width, width, 7, padding=3, groups=width)
+        self.norm = nn.LayerNorm(width, 1e-6)
+        self.mlp = nn.Sequential(
+            nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        out = self.mlp(self.norm(self.conv(x).permute(0, 2, 3, 1))).permute(0, 3, 1, 2)
+        return out * self.gamma.reshape(1, -1, 1, 1) + x
+
+
+class ConvNeXt(nn.Sequential):
+    """ConvNeXt-T by default, as timm computes it."""
+
+    def __init__(
+        self, depths: Sequence[int] = (3, 3, 9, 3), width: int = 96, classes: int = 1000
+    ) -> None:
+        super().__init__(nn.Conv2d(3, width, 4, 4), LayerNorm2d(width, 1e-6))
+        for stage, depth in enumerate(depths):
+            if stage:
+                self.extend([LayerNorm2d(width, 1e-6), nn.Conv2d(width, 2 * width, 2, 2)])
+                width *= 2
+            self.extend(ConvNeXtBlock(width) for _ in range(depth))
+        self.extend([nn.AdaptiveAvgPool2d(1), LayerNorm2d(width, 1e-6), nn.Flatten()])
+        self.append(nn.Linear(width, classes))

@@ -1,4 +1,4 @@
-"""ViT, BERT and GPT-2. Each writes attention in a different one of the ways found in the wild."""
+"""ViT, BERT, GPT-2 and Whisper. Each writes attention in another of the ways found in the wild."""
 
 import torch
 import torch.nn.functional as F
@@ -140,3 +140,37 @@ class GPT2(nn.Module):
         for layer in self.layers:
             x = layer(x, future)
         return self.head(self.norm(x))
+
+
+class WhisperLayer(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads, self.key = heads, nn.Linear(width, width, bias=False)
+        self.value, self.query, self.out = (nn.Linear(width, width) for _ in range(3))
+        self.norm1, self.mlp, self.norm2 = nn.LayerNorm(width), _mlp(width), nn.LayerNorm(width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        normed, scale = self.norm1(x), (x.shape[-1] // self.heads) ** -0.5
+        parts = self.query(normed) * scale, self.key(normed), self.value(normed)
+        q, k, v = (_split_heads(part, self.heads).contiguous() for part in parts)
+        x = x + self.out(_merge_heads(F.scaled_dot_product_attention(q, k, v, scale=1.0)))
+        x = x + self.mlp(self.norm2(x))
+        return x.clamp(-64504, 64504) if x.dtype == torch.float16 else x
+
+
+class WhisperEncoder(nn.Module):
+    """Whisper-small's by default, as transformers computes it. It takes `2 * length` frames."""
+
+    def __init__(
+        self, length: int = 1500, width: int = 768, heads: int = 12, depth: int = 12
+    ) -> None:
+        super().__init__()
+        self.conv1, self.conv2 = nn.Conv1d(80, width, 3, 1, 1), nn.Conv1d(width, width, 3, 2, 1)
+        self.positions = nn.Embedding(length, width)
+        self.layers = nn.Sequential(*(WhisperLayer(width, heads) for _ in range(depth)))
+        self.norm = nn.LayerNorm(width)
+
+    def forward(self, mels: Tensor) -> Tensor:
+        x = F.gelu(self.conv2(F.gelu(self.conv1(mels)))).permute(0, 2, 1)
+        steps = torch.arange(self.positions.num_embeddings, device=x.device)
+        return self.norm(self.layers(x + self.positions(steps)))
