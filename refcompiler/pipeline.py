@@ -20,6 +20,7 @@ from refcompiler.ir.precision_report import PrecisionReport
 from refcompiler.ir.program import Program, warn_of_training, weight_shapes
 from refcompiler.lowering import (
     aliasing,
+    attention,
     batch_norm,
     bodies,
     caches,
@@ -28,6 +29,7 @@ from refcompiler.lowering import (
     epilogue,
     folding,
     functionalization,
+    matmuls,
     regions,
     sizes,
 )
@@ -176,6 +178,20 @@ def fold_constants(c: Compilation) -> None:
     folding.fold_constants(c.graph)
 
 
+def group_attention_heads(c: Compilation) -> None:
+    attention.group_heads(c.graph, c.settings)
+
+
+def share_weights(c: Compilation) -> None:
+    """A decoder is compiled several times over, for its prompt and for each kind of step."""
+    is_wanted = c.settings.share_weights
+    if is_wanted is None:
+        is_wanted = not c.settings.enable_weight_streaming and matmuls.is_decoder(c.graph)
+    if is_wanted:
+        matmuls.merge_siblings(c.graph, c.tracer, c.settings)
+        matmuls.mark_shared(c.graph, c.tracer)
+
+
 def lower_bodies(c: Compilation) -> None:
     """Send each branch and loop body through these same passes, up to `partition`."""
 
@@ -210,18 +226,20 @@ def build_engines(c: Compilation) -> None:
     if c.settings.dryrun:
         print(f"Dry run: nothing was built, and the module runs in PyTorch.\n{c.summary}")
         return
-    ranges = c.program.signature.ranges
-    finder = FaultFinder(ranges, c.settings)
+    profiles = c.program.signature.engine_profiles
+    finder = FaultFinder(profiles, c.settings)
     kept: dict[tuple[Node, ...], Built] = {}  # engines from before the graph was partitioned again
     while True:
         body = c.partitioned
         calls = assembly.segment_calls(body, c.summary)
         groups = {str(call.target): call.meta[graphs.GROUP] for call in calls}
-        entry = cache.Entry(body, c.summary, ranges, c.settings)
+        entry = cache.Entry(body, c.summary, profiles, c.settings)
         found = entry.read()
         reused = {name: kept[group] for name, group in groups.items() if group in kept}
         runtime_cache, stored = found or (c.runtime_cache, reused)
-        failures = assembly.try_segments(body, c.summary, ranges, c.settings, runtime_cache, stored)
+        failures = assembly.try_segments(
+            body, c.summary, profiles, c.settings, runtime_cache, stored
+        )
         segments = segments_of(body)
         if not finder.pin_causes(failures):
             break
@@ -279,6 +297,8 @@ PASSES: tuple[Pass, ...] = (
     decompose,
     fold_batch_norms,
     fold_constants,
+    group_attention_heads,
+    share_weights,
     lower_bodies,
     copy_aliased_outputs,
     hoist_sizes,  # measured placement forks after this, to try other partitions

@@ -80,6 +80,7 @@ _C: Any = torch._C
 
 # Tensors and ops
 
+addmm_activation: Callable[..., torch.Tensor] = torch._addmm_activation
 is_alias: Callable[[torch.Tensor, torch.Tensor], bool] = _C._is_alias_of
 version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 storage_address: Callable[[torch.Tensor], int] = _C._data_address  # asks for no write access

@@ -138,7 +138,7 @@ def _in_symbols_of(program: Program, old: Signature) -> Signature:
                     f"refit needs {spec.place(dim)} to be fixed, free or tied to other sizes as it "
                     "was compiled; give it an ExportedProgram with the same dynamic_shapes"
                 )
-    ranges = {names[symbol]: bounds for symbol, bounds in old.ranges.items()}
+    ranges, *profiles = ({names[s]: r for s, r in x.items()} for x in (old.ranges, *old.profiles))
 
     def renamed(sizes: Sequence[sympy.Basic]) -> tuple[sympy.Basic, ...]:
         return tuple(size.xreplace(names) for size in sizes)
@@ -147,7 +147,7 @@ def _in_symbols_of(program: Program, old: Signature) -> Signature:
         dataclasses.replace(spec, sizes=renamed(spec.sizes), strides=renamed(spec.strides))
         for spec in old.specs
     ]
-    return Signature(tuple(specs), ranges, renamed(old.guards))
+    return Signature(tuple(specs), ranges, renamed(old.guards), tuple(profiles))
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from refcompiler.api import compiling
 from refcompiler.errors import OptionError, StorageError, first_line
 from refcompiler.files import replacing
 from refcompiler.runtime.controls import weight_streaming
+from refcompiler.torch_compile.stand_in import stand_in
 
 
 class MutableTorchTensorRTModule(nn.Module):
@@ -32,7 +33,7 @@ class MutableTorchTensorRTModule(nn.Module):
             raise OptionError(f"expected an nn.Module, not {type(pytorch_model).__name__}")
         if isinstance(pytorch_model, MutableTorchTensorRTModule):
             pytorch_model = pytorch_model.original_model
-        kind, given, ranges = type(pytorch_model), dict(options), list[Any]()
+        given, ranges = dict(options), list[Any]()
         budget = options.pop("weight_streaming_budget", None)
         if options.pop("immutable_weights", False):
             raise OptionError("a mutable module cannot have immutable_weights")
@@ -49,16 +50,8 @@ class MutableTorchTensorRTModule(nn.Module):
             return outputs
 
         forward.refcompiler_graphs = graphs  # type: ignore[attr-defined]
-        members = {
-            **dict.fromkeys(["forward", "__call__"], staticmethod(forward)),
-            "original_model": pytorch_model,
-            "_options": given,
-            "_ranges": ranges,
-            "__module__": kind.__module__,
-        }
-        self: Any = object.__new__(type(kind.__name__, (cls, kind), members))
-        object.__setattr__(self, "__dict__", vars(pytorch_model))
-        return self
+        members = {"original_model": pytorch_model, "_options": given, "_ranges": ranges}
+        return stand_in(pytorch_model, forward, vars(compiled)["compile_part"], (cls,), members)
 
     def __init__(self, pytorch_model: nn.Module, **options: Any) -> None:
         """The model is initialised already."""

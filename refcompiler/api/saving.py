@@ -155,9 +155,9 @@ def _restore(
     if parts.summary.segments and content["library"] != (here := engines.library_name(device)):
         warn(f"the engines were built by {content['library']}, so {here} builds them again")
         runtime_cache, stored = RuntimeCache(), {}
-    ranges, settings = parts.convention.signature.ranges, parts.settings
+    profiles, settings = parts.convention.signature.engine_profiles, parts.settings
     summary = assembly.build_segments(
-        parts.body, parts.summary, ranges, settings, runtime_cache, stored
+        parts.body, parts.summary, profiles, settings, runtime_cache, stored
     )
     assembly.prepare_for_pytorch(parts.body)
     return CompiledModule(parts.convention, parts.body, summary, parts.precisions, settings)

@@ -66,8 +66,9 @@ def convert_exported_program_to_serialized_trt_engine(
         )
     with torch.cuda.device(program.device if on_gpu else -1):
         bound = [name for name in names if name is not None]
-        ranges = program.signature.ranges
-        return bytes(builder.build(translate(graph, ranges, chosen, lowered.settings, bound)))
+        *narrower, ranges = program.signature.profiles or [program.signature.ranges]
+        translation = translate(graph, ranges, chosen, lowered.settings, bound, narrower)
+        return bytes(builder.build(translation))
 
 
 def convert_method_to_trt_engine(

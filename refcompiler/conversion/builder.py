@@ -28,10 +28,10 @@ def build(translation: Translation, stop: threading.Event | None = None) -> Any:
     config = library.checked(net.builder.create_builder_config(), "create a configuration")
     _configure(config, library, net.settings)
     config.progress_monitor = _monitor(library, stop or threading.Event())
-    if translation.bindings.is_dynamic:
+    for shapes in translation.bindings.profiles if translation.bindings.is_dynamic else ():
         profile = net.builder.create_optimization_profile()
-        for binding in translation.bindings.inputs:
-            profile.set_shape(binding.name, *binding.profile)
+        for binding, bounds in zip(translation.bindings.inputs, shapes, strict=True):
+            profile.set_shape(binding.name, *bounds)
         library.checked(config.add_optimization_profile(profile) >= 0, "accept the shape ranges")
     size = sum(x.nbytes for weights in net.layer_weights.values() for x in weights)
     with library.building:

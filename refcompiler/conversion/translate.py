@@ -20,6 +20,10 @@ from refcompiler.options.settings import Settings
 from refcompiler.support import registry
 from refcompiler.support.registry import network_dtype
 
+PRODUCT = "[product]"  # in the metadata of a layer that has a matmul or a convolution in it
+_PRODUCTS = ("MATRIX_MULTIPLY", "CONVOLUTION", "DECONVOLUTION")
+_LAST = [0, 2, 3, 1]  # the order of a channels-last tensor's dimensions in memory
+
 
 @dataclasses.dataclass(frozen=True)
 class InputBinding:
@@ -33,6 +37,9 @@ class InputBinding:
     # it like any other dynamic size.
     is_size: bool
     written_dim: int | None = None  # if the engine writes to it in place; see `in_place.as_cache`
+    # Its min, opt and max shape in the engine's other profiles, which come before `profile`.
+    narrower: list[list[tuple[int, ...]]] = dataclasses.field(default_factory=list)
+    order: tuple[int, ...] | None = None  # of its dimensions in the network, if channels come last
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +63,12 @@ class Bindings:
     # What `places_in` says of the graph. It is not stored with an engine.
     places: Mapping[str, str] = dataclasses.field(default_factory=dict, compare=False)
 
+    @property
+    def profiles(self) -> list[tuple[list[tuple[int, ...]], ...]]:
+        """For each of the engine's profiles, each input's min, opt and max shape."""
+        found = list(zip(*([*x.narrower, x.profile] for x in self.inputs), strict=True))
+        return [profile for index, profile in enumerate(found) if profile not in found[:index]]
+
 
 @dataclasses.dataclass(frozen=True)
 class Translation:
@@ -69,11 +82,12 @@ def translate(
     library: Library,
     settings: Settings,
     names: Sequence[str] = (),
+    narrower: symbols.Profiles = (),
 ) -> Translation:
     """Convert a graph. The network shares its constants' memory, so they must not change.
 
-    An engine that stands alone is given `names` for its inputs and outputs, and its outputs are
-    contiguous.
+    An engine that stands alone is given `names` for its inputs and outputs, and all of them are
+    contiguous. `narrower` are further profiles, within `ranges`.
     """
     library.take_errors()  # discard errors from earlier networks
     net = Network(library, settings)
@@ -82,7 +96,8 @@ def translate(
     input_names = names[: len(arguments)] or [f"input{i}" for i in range(len(arguments))]
     output_names = names[len(arguments) :] or [f"output{i}" for i in range(len(results))]
     counts = symbols.count_ranges(graphs.value(arguments))
-    values, inputs = _add_inputs(net, sizes, arguments, input_names, {**ranges, **counts})
+    profiles = [{**ranges, **counts}] if counts else [*narrower, ranges]
+    values, inputs = _add_inputs(net, sizes, arguments, input_names, profiles, bool(names))
     owners: list[Node] = []  # the node that each layer was added for
 
     def claim_layers(node: Node) -> None:
@@ -126,7 +141,8 @@ def _name_layers(net: Network, owners: Sequence[Node]) -> None:
         if layer.name in weights:
             net.layer_weights[name] = weights[layer.name]
         # A fused layer gets a name of TensorRT's, but keeps the metadata of all its parts.
-        layer.name, layer.metadata = name, f"[{name}]"
+        is_product = net.trt.ILayer.type.fget(layer).name in _PRODUCTS
+        layer.name, layer.metadata = name, f"[{name}]{PRODUCT * is_product}"
 
 
 def nodes_named_in(text: str) -> list[str]:
@@ -177,14 +193,22 @@ def _conform(result: Value, example: torch.Tensor, sizes: Sizes) -> Value:
 
 
 def _add_inputs(
-    net: Network, sizes: Sizes, nodes: Sequence[Node], names: Sequence[str], ranges: symbols.Ranges
+    net: Network,
+    sizes: Sizes,
+    nodes: Sequence[Node],
+    names: Sequence[str],
+    profiles: symbols.Profiles,
+    is_contiguous: bool,
 ) -> tuple[dict[Any, Any], list[InputBinding]]:
-    values, bindings = {}, []
+    values, bindings = {}, list[InputBinding]()
     dynamic: list[Any] = []
 
     def add(index: int, shape: Sequence[Any], dtype: torch.dtype, is_size: bool) -> Value:
+        order = None
         if (written_dim := in_place.written_dim(nodes[index])) is not None:
             shape = in_place.as_cache(shape, written_dim)
+        elif len(shape) == 4 and not is_contiguous and _memory_order(examples[index]) == _LAST:
+            order, shape = tuple(_LAST), [shape[dim] for dim in _LAST]
         name, shape = names[index], [symbols.expression(size) for size in shape]
         dims = [int(size) if size.is_Integer else -1 for size in shape]
         tensor = net.definition.add_input(name, net.library.dtypes[dtype], dims)
@@ -197,11 +221,12 @@ def _add_inputs(
                 tensor.set_dimension_name(dim, str(size))  # equal names promise equal sizes
                 sizes.offer(size, functools.partial(lambda at: measured.shape[at], dim))
                 dynamic.append(size)
-        profile = symbols.profile(shape, ranges)
-        bindings.append(InputBinding(name, index, dtype, profile, is_size, written_dim))
+        *narrower, whole = (symbols.profile(shape, ranges) for ranges in profiles)
+        binding = InputBinding(name, index, dtype, whole, is_size, written_dim, narrower, order)
+        bindings.append(binding)
         value = Value(net, tensor)
         value.sizes = lambda: list(map(sizes, shape))
-        return value
+        return value.permute(map(order.index, range(4))) if order else value
 
     examples = graphs.value(list(nodes))
     for index, example in enumerate(examples):

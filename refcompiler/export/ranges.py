@@ -44,12 +44,15 @@ def requested(specs: Sequence[InputSpec], given: Sequence[Any]) -> dict[sympy.Sy
         asked = zip(example.min_shape, example.opt_shape, example.max_shape, strict=True)
         for size, (low, opt, high) in zip(spec.sizes, asked, strict=True):
             if low != high and (form := symbols.linear_form(size)):
-                symbol, factor, offset = form
-                low, opt = -((offset - low) // factor), (opt - offset) // factor
-                high = (high - offset) // factor
-                before = found.get(symbol, Range(low, opt, high))
-                found[symbol] = clamp(before, low, high)
+                own = solved(form, Range(low, opt, high))
+                found[form[0]] = clamp(found.get(form[0], own), own.min, own.max)
     return found
+
+
+def solved(form: tuple[sympy.Symbol, int, int], size: Range) -> Range:
+    """The range of a symbol, from that of a size which is a `linear_form` of it."""
+    (_, factor, offset), (low, opt, high) = form, size
+    return Range(-((offset - low) // factor), (opt - offset) // factor, (high - offset) // factor)
 
 
 def check_dynamic(specs: Sequence[InputSpec], given: Sequence[Any]) -> None:

@@ -29,6 +29,8 @@ PLACED = "placed"  # set on a supported node that measured placement moves to Py
 OBSTACLE = "obstacle"  # why the node was not decomposed
 SYMBOL = "symbol"  # the symbolic size that the node reads from the inputs
 GROUP = "group"  # the nodes of the lowered graph that a call to a segment stands for
+MERGED = "merged"  # the exported names of the linear layers that the node computes together
+SHARED = "shared"  # set on a weight that engines take as an input, instead of holding a copy
 STANDS_FOR = "stands_for"  # how many ops the node counts as, if it has replaced several
 ORIGIN = "origin"  # the name and op of the exported node that this one came from
 WRITES_INPUT = "writes_input"  # set on nodes that come from a write to an input or a buffer
@@ -77,6 +79,23 @@ def is_getitem(node: Node) -> bool:
 def is_view(node: Node) -> bool:
     """Whether a node is a view op, or picks one result of a view op such as `split`."""
     return ops.is_view((node.all_input_nodes[0] if is_getitem(node) else node).target)
+
+
+def only_rearranges(node: Node) -> bool:
+    """Whether a node is a view or a copy, so that it computes nothing."""
+    return is_view(node) or (node.target is ops.aten.clone.default and GLUE not in node.meta)
+
+
+def before_views(node: Any) -> Node:
+    """The node that computed the values which this one rearranges; else the node itself."""
+    while only_rearranges(node):
+        node = node.args[0]
+    return node
+
+
+def is_whole_slice(node: Node) -> bool:
+    """Whether a node is a slice that takes everything, as `x[:]` is."""
+    return node.target is ops.aten.slice.Tensor and symbols.same_shape(*value([node, node.args[0]]))
 
 
 def is_size(node: Node) -> bool:

@@ -36,7 +36,7 @@ _library.impl("write_rows", _write_rows, "CompositeExplicitAutograd")
 def written_dim(node: Node) -> int | None:
     """The dimension along which the graph writes to this input in place, if it does."""
     writes = (x.args[2] for x in node.users if x.target is WRITE_ROWS and x.args[0] is node)
-    return next(writes, None)  # type: ignore[arg-type]
+    return next(writes, None)  # type: ignore[return-value]
 
 
 def as_cache(shape: Sequence[Any], dim: int) -> list[Any]:

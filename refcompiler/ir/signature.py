@@ -72,18 +72,25 @@ class Signature:
     specs: tuple[InputSpec, ...]
     ranges: symbols.Ranges
     guards: tuple[sympy.Basic, ...]  # conditions on the sizes that tracing relied on
+    profiles: tuple[symbols.Ranges, ...] = ()  # the parts of `ranges` that the user has named
+
+    @property
+    def engine_profiles(self) -> symbols.Profiles:
+        """TensorRT treats a profile of one shape as fixed, so each opt shape gets its own."""
+        points = [{s: symbols.Range(*[r.opt] * 3) for s, r in x.items()} for x in self.profiles]
+        return [*points, *self.profiles, self.ranges]
 
     def accepts(self, inputs: Sequence[Any]) -> bool:
         """Whether the graph is valid for inputs of these sizes, whatever their strides."""
         try:
-            self._check_sizes(inputs)
+            self.sizes_in(inputs)
         except InputError:
             return False
         return True
 
     def check(self, inputs: Sequence[Any]) -> None:
         """Raise `InputError` unless the graph is valid for these flat inputs."""
-        values = self._check_sizes(inputs)
+        values = self.sizes_in(inputs)
         for spec, given in zip(self.specs, inputs, strict=True):
             for dim, wanted in enumerate(spec.strides):
                 if given.shape[dim] > 1 and symbols.evaluate(wanted, values) != given.stride(dim):
@@ -93,7 +100,8 @@ class Signature:
                         "changes. Pass the example's layout, or use ir='torch_compile'"
                     )
 
-    def _check_sizes(self, inputs: Sequence[Any]) -> dict[sympy.Symbol, int]:
+    def sizes_in(self, inputs: Sequence[Any]) -> dict[sympy.Symbol, int]:
+        """Each symbol's value for these flat inputs. Raises `InputError` if they do not fit."""
         sizes = [
             (spec, dim, wanted, got)
             for spec, given in zip(self.specs, inputs, strict=True)

@@ -1,7 +1,7 @@
 """Symbolic sizes, as the SymPy expressions that `torch.export` attaches to a graph."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sympy
@@ -23,6 +23,7 @@ class Range(NamedTuple):
 
 
 Ranges = Mapping[sympy.Symbol, Range]
+Profiles = Sequence[Ranges]  # a call uses the first that it fits; the last takes every call
 
 
 def expression(size: Any) -> sympy.Basic:
@@ -64,6 +65,10 @@ def is_empty(tensor: torch.Tensor) -> bool:
 def same_size(left: Any, right: Any) -> bool:
     """Whether two sizes are equal for every input."""
     return bool(expression(left) == expression(right))
+
+
+def same_shape(left: torch.Tensor, right: torch.Tensor) -> bool:
+    return left.dim() == right.dim() and all(map(same_size, left.shape, right.shape))
 
 
 def expressions_in(values: Any) -> Iterator[sympy.Basic]:

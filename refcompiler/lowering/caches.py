@@ -45,7 +45,7 @@ def _whole(node: Any) -> Node:
     """Look through slices that take everything, as the first two of `cache[:, :, 3:5]` do."""
     while node.target in (aten.slice.Tensor, aten.slice_scatter.default):
         inner = node.args[node.target is aten.slice_scatter.default]
-        if not all(map(symbols.same_size, graphs.value(node).shape, graphs.value(inner).shape)):
+        if not symbols.same_shape(*graphs.value([node, inner])):
             break
         node = inner
     return node
@@ -53,8 +53,9 @@ def _whole(node: Any) -> Node:
 
 def _as_write(node: Node) -> tuple[Node, int, Node | None, Any] | None:
     """The arguments of `write_rows` after the cache, if it can do this node's work."""
-    given, cache = graphs.arguments(node), graphs.value(node)
-    rows: Any = given.get("source") or given.get("values") or given.get("src")
+    given: Any = graphs.arguments(node)
+    cache = graphs.value(node)
+    rows = given.get("source") or given.get("values") or given.get("src")
     dim, index, start = given.get("dim"), given.get("index"), given.get("start") or 0
     if "indices" in given:
         [(dim, index), *more] = [x for x in enumerate(given["indices"]) if x[1] is not None]

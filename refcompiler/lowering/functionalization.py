@@ -184,7 +184,9 @@ class _Functionalizer:
         buffers = {
             name: BufferView(index, layout)
             for index, node in enumerate(weights)
-            for name, layout in node.meta.get(WEIGHT_VIEWS, {node.meta.get(WEIGHT_NAME): ()}).items()
+            for name, layout in node.meta.get(
+                WEIGHT_VIEWS, {node.meta.get(WEIGHT_NAME): ()}
+            ).items()
             if name
         }
         return FunctionalGraph(self.graph, list(updated), state, buffers)

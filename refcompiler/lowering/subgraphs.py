@@ -56,6 +56,17 @@ class SubgraphTracer:
         with self.fake_mode, enable_python_dispatcher(), recurrence.any_length(), quiet:
             yield
 
+    def add(self, like: Node, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+        """Insert a call that does part of the work of `like`, with its example value."""
+        node = graphs.inherit(like.graph.call_function(op, args, kwargs), like)
+        with self.unguarded():
+            node.meta["val"] = op(*graphs.value(args), **kwargs)
+        return node
+
+    def constant(self, graph: Graph, tensor: torch.Tensor) -> Node:
+        example = self.fake_mode.from_tensor(tensor, static_shapes=True)
+        return graphs.add_constant(graph, tensor, example)
+
     def trace(
         self, function: Callable[..., Any], inputs: Sequence[Node], *, functionalize: bool = False
     ) -> Graph:

@@ -11,6 +11,7 @@ from refcompiler.errors import OptionError
 
 Shape = tuple[int, ...]
 
+_BOUNDS = ("min_shape", "opt_shape", "max_shape")
 # The memory formats, with the rank that each needs.
 _RANKS = {torch.contiguous_format: None, torch.channels_last: 4, torch.channels_last_3d: 5}
 
@@ -22,6 +23,7 @@ class Input:
     Example values are drawn from the half-open interval `tensor_domain`, unless `torch_tensor`
     gives them, and are laid out in the memory format `format`. `shared_dims` names dynamic
     dimensions, as in `{0: "batch"}`: those with the same name have the same size in every call.
+    `profiles` gives several ranges, each a dict of the three shapes, and stands for their hull.
     """
 
     def __init__(
@@ -37,6 +39,7 @@ class Input:
         format: torch.memory_format = torch.contiguous_format,
         torch_tensor: torch.Tensor | None = None,
         shared_dims: Mapping[int, str] | None = None,
+        profiles: Sequence[Mapping[str, Sequence[int]]] | None = None,
     ) -> None:
         self.name = name
         if dtype is None:
@@ -45,15 +48,21 @@ class Input:
         if not isinstance(dtype, torch.dtype):
             raise self._error(f"dtype must be a torch.dtype, not {dtype!r}")
         bounds: list[Any] = [min_shape, opt_shape, max_shape]
-        if shape is not None and bounds == [None] * 3:
-            keys = ("min_shape", "opt_shape", "max_shape")
-            bounds = [shape.get(key) if isinstance(shape, Mapping) else shape for key in keys]
+        self.profiles = None if profiles is None else self._profiles(profiles)
+        if self.profiles:
+            if shape is not None or bounds != [None] * 3:
+                raise self._error("give profiles or shapes, not both")
+            lows, usual, highs = ([each[key] for each in self.profiles] for key in _BOUNDS)
+            sizes = [zip(*shapes, strict=True) for shapes in (lows, highs)]
+            bounds = [[*map(min, sizes[0])], usual[0], [*map(max, sizes[1])]]
+        elif shape is not None and bounds == [None] * 3:
+            bounds = [shape.get(key) if isinstance(shape, Mapping) else shape for key in _BOUNDS]
         elif shape is not None:
             raise self._error("give shape or min_shape, opt_shape and max_shape, not both")
         if any(bound is None for bound in bounds):
             raise self._error("give shape, or all of min_shape, opt_shape and max_shape")
         self.min_shape, self.opt_shape, self.max_shape = map(self._shape, bounds)
-        self._check_order()
+        self._check_order(self.min_shape, self.opt_shape, self.max_shape)
         self.tensor_domain = self._domain((0, 2) if tensor_domain is None else tensor_domain)
         self.format = self._format(format)
         self.shared_dims = self._shared_dims({} if shared_dims is None else shared_dims)
@@ -98,11 +107,15 @@ class Input:
         """The fixed shape, or the three shapes of a range by name."""
         if self.min_shape == self.max_shape:
             return self.opt_shape
-        return {key: getattr(self, key) for key in ("min_shape", "opt_shape", "max_shape")}
+        return {key: getattr(self, key) for key in _BOUNDS}
+
+    def bounds(self, profile: int) -> list[Shape]:
+        """The min, opt and max shape in one profile. A plain range is the same in all."""
+        return [self.profiles[profile][k] if self.profiles else getattr(self, k) for k in _BOUNDS]
 
     def example_tensor(self, optimization_profile_field: str = "opt_shape") -> torch.Tensor:
         """A CPU tensor of `min_shape`, `opt_shape` or `max_shape`, in the memory format."""
-        if optimization_profile_field not in ("min_shape", "opt_shape", "max_shape"):
+        if optimization_profile_field not in _BOUNDS:
             raise self._error(f"{optimization_profile_field!r} is not one of its three shapes")
         return self.example_of(getattr(self, optimization_profile_field))
 
@@ -134,7 +147,8 @@ class Input:
 
     def __repr__(self) -> str:
         shape = self.shape
-        shapes = shape if isinstance(shape, dict) else {"shape": shape}
+        shapes: Any = shape if isinstance(shape, dict) else {"shape": shape}
+        shapes = {"profiles": self.profiles} if self.profiles else shapes
         format = self.format if _RANKS[self.format] else None
         optional = {"name": self.name, "format": format, "shared_dims": self.shared_dims}
         fields = {**shapes, "dtype": self.dtype, **{key: x for key, x in optional.items() if x}}
@@ -152,8 +166,19 @@ class Input:
             raise self._error(f"{sizes} has a negative size; give min, opt and max for a range")
         return sizes
 
-    def _check_order(self) -> None:
-        shapes = (self.min_shape, self.opt_shape, self.max_shape)
+    def _profiles(self, given: Any) -> list[dict[str, Shape]]:
+        if not (isinstance(given, list | tuple) and given) or not all(
+            isinstance(each, Mapping) and each.keys() == set(_BOUNDS) for each in given
+        ):
+            raise self._error(f"profiles must be a list of dicts, each with the keys {_BOUNDS}")
+        profiles = [{key: self._shape(each[key]) for key in _BOUNDS} for each in given]
+        for each in profiles:
+            self._check_order(*each.values())
+        if len({len(each["opt_shape"]) for each in profiles}) > 1:
+            raise self._error(f"the profiles differ in rank: {profiles}")
+        return profiles
+
+    def _check_order(self, *shapes: Shape) -> None:
         if len(set(map(len, shapes))) > 1:
             raise self._error(f"min_shape, opt_shape and max_shape differ in rank: {shapes}")
         for dim, (low, opt, high) in enumerate(zip(*shapes, strict=True)):

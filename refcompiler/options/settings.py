@@ -26,6 +26,7 @@ class Settings:
     device: torch.device | None = _option(None, parsers.device)
     debug: bool = _option(False)
     freeze_weights: bool = _option(True)
+    share_weights: bool | None = _option(None)
     max_variants: int = _option(8, parsers.integer(1))
     # Autocast
     enable_autocast: bool = _option(False)
@@ -50,6 +51,7 @@ class Settings:
     use_fast_partitioner: bool = _option(True)
     require_full_compilation: bool = _option(False)
     placement: str = _option("default", parsers.one_of("default", "measured"))
+    approximate_gelu: bool = _option(False)
     dryrun: bool = _option(False)
     # Conversion
     truncate_double: bool = _option(False)
@@ -97,6 +99,10 @@ class Settings:
             raise OptionError(
                 "placement='measured' tries ops in PyTorch, which require_full_compilation forbids"
             )
+        if values.get("approximate_gelu") and values.get("placement") != "measured":
+            warn("approximate_gelu has no effect without placement='measured'")
+        if values.get("share_weights") and values.get("enable_weight_streaming"):
+            raise OptionError("share_weights keeps weights on the GPU, so they cannot be streamed")
         unused = [name for name in ("engine_cache_dir", "engine_cache_size") if name in values]
         is_cached = values.get("cache_built_engines") or values.get("reuse_cached_engines")
         if not is_cached and any(values[name] != getattr(cls, name) for name in unused):

@@ -85,7 +85,8 @@ def _extract(
     outside = list(
         dict.fromkeys(n for node in group for n in node.all_input_nodes if n not in members)
     )
-    inputs = [node for node in outside if node.op != "get_attr"]
+    held = [node for node in outside if node.op == "get_attr" and graphs.SHARED not in node.meta]
+    inputs = [node for node in outside if node.op != "get_attr" or graphs.SHARED in node.meta]
     # An engine reads symbolic sizes from its inputs' shapes. Any others become extra inputs.
     shown = set(symbols.expressions_in(graphs.value(inputs)))
     needed = symbols.symbols_in(graphs.value([*inputs, *group]))
@@ -95,7 +96,7 @@ def _extract(
     inputs += [node for node in wanted if node not in members]
     graph = Graph()
     copies = {node: graphs.add_placeholder(graph, node) for node in inputs}
-    for node in [*(n for n in outside if n.op == "get_attr"), *group]:
+    for node in [*held, *group]:
         copies[node] = graph.node_copy(node, copies.__getitem__)
     results = [node for node in group if graphs.SYMBOL in node.meta or node.users.keys() - members]
     graph.output(tuple(copies[node] for node in results))

@@ -58,7 +58,8 @@ def partition(
     """Branches and loop bodies are partitioned too, and name children from the same `numbers`."""
     numbers = numbers or itertools.count()
     nodes = [node for node in graph.nodes if _is_call(node)]
-    reasons = {node: why for node in nodes if (why := support.refusal(node, settings))}
+    unplaced = [node for node in nodes if graphs.PLACED not in node.meta]
+    reasons = {node: why for node in unplaced if (why := support.refusal(node, settings))}
     if settings.require_full_compilation and reasons and not settings.dryrun:
         lines = _listing(fallback(node, reasons[node]) for node in operations(reasons))
         raise UnsupportedError(

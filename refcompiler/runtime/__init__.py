@@ -6,5 +6,12 @@ from refcompiler.runtime.controls import (
     set_cudagraphs_mode,
     weight_streaming,
 )
+from refcompiler.runtime.warming import warm_up
 
-__all__ = ["enable_cudagraphs", "get_cudagraphs_mode", "set_cudagraphs_mode", "weight_streaming"]
+__all__ = [
+    "enable_cudagraphs",
+    "get_cudagraphs_mode",
+    "set_cudagraphs_mode",
+    "warm_up",
+    "weight_streaming",
+]

@@ -12,6 +12,7 @@ from refcompiler.ir import graphs, ops, symbols
 from refcompiler.ir.ops import aten
 from refcompiler.options.settings import Settings
 from refcompiler.partitioning import SupportSummary, partitioner
+from refcompiler.runtime import weights
 from refcompiler.runtime.build_pool import BuildPool
 from refcompiler.runtime.runtime_cache import RuntimeCache
 from refcompiler.runtime.segment import Built
@@ -22,13 +23,13 @@ logger = logging.getLogger(__name__)
 def build_segments(
     body: GraphModule,
     summary: SupportSummary,
-    ranges: symbols.Ranges,
+    profiles: symbols.Profiles,
     settings: Settings,
     runtime_cache: RuntimeCache,
     stored: Mapping[str, Built],
 ) -> SupportSummary:
     """Build the segments in place. The returned summary lists any that failed as fallbacks."""
-    failures = try_segments(body, summary, ranges, settings, runtime_cache, stored)
+    failures = try_segments(body, summary, profiles, settings, runtime_cache, stored)
     return leave_to_pytorch(summary, failures)
 
 
@@ -42,7 +43,7 @@ def segment_calls(body: GraphModule, summary: SupportSummary) -> list[Node]:
 def try_segments(
     body: GraphModule,
     summary: SupportSummary,
-    ranges: symbols.Ranges,
+    profiles: symbols.Profiles,
     settings: Settings,
     runtime_cache: RuntimeCache,
     stored: Mapping[str, Built],
@@ -51,7 +52,7 @@ def try_segments(
     failures: dict[Node, str] = {}
     if not (calls := segment_calls(body, summary)):
         return failures
-    with BuildPool(ranges, settings, runtime_cache) as pool:
+    with BuildPool(profiles, settings, runtime_cache) as pool:
         pending = {
             call: pool.submit(call.meta[graphs.ATTRIBUTE].graph, stored.get(str(call.target)))
             for call in calls
@@ -97,7 +98,7 @@ def prepare_for_pytorch(module: GraphModule) -> None:
             # Copy the weights, as engines do, so that later writes to the model affect neither.
             if (constant := graphs.constant_of(node)) is not None:
                 device = getattr(graphs.value(node), "device", constant.device)
-                node.meta[graphs.ATTRIBUTE] = constant.to(device, copy=True)
+                node.meta[graphs.ATTRIBUTE] = weights.own_copy(constant, device)
                 delattr(part, node.target)  # so that `buffers()` lists only the module's state
                 vars(part)[node.target] = node.meta[graphs.ATTRIBUTE]
         part.recompile()

@@ -42,10 +42,10 @@ class BuildPool:
     """Builds one module's segments. Leaving its `with` block cancels the unfinished builds."""
 
     def __init__(
-        self, ranges: symbols.Ranges, settings: Settings, runtime_cache: RuntimeCache
+        self, profiles: symbols.Profiles, settings: Settings, runtime_cache: RuntimeCache
     ) -> None:
         assert settings.device is not None
-        self._ranges, self._settings, self._runtime_cache = ranges, settings, runtime_cache
+        self._profiles, self._settings, self._runtime_cache = profiles, settings, runtime_cache
         self._device, self._on_gpu = settings.device, settings.device.type == "cuda"
         self._library = library.load(self._on_gpu)
         builder.warn_of_unavailable_options(self._library, settings)
@@ -85,7 +85,8 @@ class BuildPool:
     def _build(self, source: Graph, stored: Built | None) -> Callable[[], Segment]:
         try:
             with self._on_device():  # a builder belongs to the GPU that is current when it is made
-                translation = translate(source, self._ranges, self._library, self._settings)
+                *narrower, ranges = self._profiles
+                translation = translate(source, ranges, self._library, self._settings, (), narrower)
         except TensorRTError as error:
             failed: Future[Segment] = Future()
             failed.set_exception(error)

@@ -87,7 +87,7 @@ class _Capture:
         for index, buffer in self._inputs.items():
             buffer.copy_(args[index])
         self.graph.replay()
-        results = list(self._outputs)
+        results: list[Any] = list(self._outputs)
         for position in self._cloned:
             results[position] = results[position].clone()
         for position, index in self._aliases.items():

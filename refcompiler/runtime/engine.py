@@ -34,6 +34,7 @@ class _Context:
         self.handle = handle
         self._runtime_cache = runtime_cache  # kept alive, since it must outlive the handle
         self.shapes: Shapes | None = None
+        self.profile = 0
         self.outputs: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]] = []
         self.scratch_size = 0
         self.addresses: dict[str, int] = {}
@@ -57,8 +58,10 @@ class Engine:
         self._library, self._device = library, device
         self._inputs, self._outputs = bindings.inputs, bindings.outputs
         self._names = [b.name for b in self._inputs] + [b.name for b in self._outputs]
-        self._aliases = [(i, x.aliases) for i, x in enumerate(self._outputs) if x.aliases is not None]
-        self._is_dynamic = bindings.is_dynamic
+        self._aliases = [
+            (i, x.aliases) for i, x in enumerate(self._outputs) if x.aliases is not None
+        ]
+        self._is_dynamic, self._profiles = bindings.is_dynamic, bindings.profiles
         self._stream_lock = streams.StreamLock(device)
         with library.loading, torch.cuda.device(device):
             self._engine = library.checked(
@@ -219,9 +222,24 @@ class Engine:
         spares.append(context)
         return context
 
+    def _profile_for(self, shapes: Shapes) -> int:
+        for index, profile in enumerate(self._profiles[:-1]):
+            if all(
+                least <= size <= most
+                for shape, (low, _, high) in zip(shapes, profile, strict=True)
+                for least, size, most in zip(low, shape, high, strict=True)
+            ):
+                return index
+        return max(len(self._profiles) - 1, 0)
+
     def _set_shapes(self, context: _Context, shapes: Shapes) -> None:
         handle, checked = context.handle, self._library.checked
         context.shapes = None
+        if (profile := self._profile_for(shapes)) != context.profile:
+            stream = streams.handle_of_current(self._device.index)
+            with self._library.loading:
+                checked(handle.set_optimization_profile_async(profile, stream), "change profile")
+            context.profile, context.addresses = profile, {}
         for binding, shape in zip(self._inputs, shapes, strict=True):
             checked(handle.set_input_shape(binding.name, shape), f"take the shape {tuple(shape)}")
         try:

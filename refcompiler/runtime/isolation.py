@@ -24,8 +24,8 @@ class _OutOfTrials(Exception):
 class FaultFinder:
     """Builds parts of the segments that failed, and pins the ops at fault to PyTorch."""
 
-    def __init__(self, ranges: symbols.Ranges, settings: Settings) -> None:
-        self._ranges, self._settings = ranges, settings
+    def __init__(self, profiles: symbols.Profiles, settings: Settings) -> None:
+        self._profiles, self._settings = profiles, settings
         self._trials: dict[Hashable, str | None] = {}  # each part's error
         self._pinned: dict[str, list[Node]] = {}  # by op
 
@@ -83,7 +83,7 @@ class FaultFinder:
                 raise _OutOfTrials
             group = [x for n in nodes for x in (n, *filter(graphs.is_getitem, n.users))]
             self._trials[key] = None
-            with BuildPool(self._ranges, self._settings, RuntimeCache()) as pool:
+            with BuildPool(self._profiles, self._settings, RuntimeCache()) as pool:
                 try:
                     pool.submit(outline.alone(group), None)()
                 except TensorRTError as error:

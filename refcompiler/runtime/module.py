@@ -4,7 +4,7 @@ import collections
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -215,6 +215,16 @@ class CompiledModule(HasBuffers):
                 "none: its outputs are detached. Call it under torch.no_grad()"
             )
 
+    @contextlib.contextmanager
+    def keeping_state(self) -> Iterator[None]:
+        """Undo what the block's calls do to the buffers. Other threads' calls wait meanwhile."""
+        with self.write_lock or contextlib.nullcontext():
+            before = [buffer.clone() for buffer in self.convention.state]
+            try:
+                yield
+            finally:
+                self.set_state(before)
+
     def set_state(self, values: Sequence[torch.Tensor]) -> None:
         """Overwrite the buffers that the model mutates."""
         for buffer, value in zip(self.convention.state, values, strict=True):
@@ -250,7 +260,9 @@ class CompiledModule(HasBuffers):
         return f"executor={self.executor}, device={self.device}"
 
 
-def _with_state(like: CompiledModule, state: list[torch.Tensor], shown: bool = True) -> CompiledModule:
+def _with_state(
+    like: CompiledModule, state: list[torch.Tensor], shown: bool = True
+) -> CompiledModule:
     parts = like.body, like.summary, like.precisions, like.settings
     return CompiledModule(dataclasses.replace(like.convention, state=state), *parts, shown)
 

@@ -52,17 +52,7 @@ class Segment(nn.Module):
     def run(self, args: Sequence[Any]) -> Sequence[torch.Tensor]:
         if self._bypass is not None and (results := self._bypass(args)) is not None:
             return results
-        inputs = []
-        for binding in self.bindings.inputs:
-            x = args[binding.argument]
-            if binding.is_size:
-                x = torch.empty((x, 0), dtype=binding.dtype, device=self._device)
-            elif x.dtype is not binding.dtype or not x.is_contiguous() or x.is_neg():
-                x = x.to(binding.dtype).contiguous().resolve_neg()
-            if binding.written_dim is not None:
-                x = x.view(in_place.as_cache(x.shape, binding.written_dim))
-            inputs.append(x)
-        outputs = self.engine(inputs)
+        outputs = self.engine(self.bind(args))
         if self._returns_as_is:
             return outputs
         results = []
@@ -73,6 +63,22 @@ class Segment(nn.Module):
                 x = x.permute(wanted.restore)
             results.append(x.to(wanted.returned_dtype))
         return results
+
+    def bind(self, args: Sequence[Any]) -> list[torch.Tensor]:
+        """The engine's inputs."""
+        inputs = []
+        for binding in self.bindings.inputs:
+            x = args[binding.argument]
+            if binding.order is not None:
+                x = x.permute(binding.order)
+            if binding.is_size:
+                x = torch.empty((x, 0), dtype=binding.dtype, device=self._device)
+            elif x.dtype is not binding.dtype or not x.is_contiguous() or x.is_neg():
+                x = x.to(binding.dtype).contiguous().resolve_neg()
+            if binding.written_dim is not None:
+                x = x.view(in_place.as_cache(x.shape, binding.written_dim))
+            inputs.append(x)
+        return inputs
 
     def extra_repr(self) -> str:
         return f"executor={self.engine.executor}"

@@ -40,6 +40,7 @@ class Blueprint:
     # The node's name, the op and the reason, for all that autocast kept in float32. The precision
     # report will not do: it has one row for a node that was split into several ops.
     kept: list[tuple[str, str, str]] = dataclasses.field(default_factory=list)
+    placed: list[int] | None = None  # which of the nodes that could move measured placement moved
 
     @classmethod
     def of(cls, graph: Graph) -> "Blueprint":
@@ -97,10 +98,7 @@ def _steps(graph: Graph) -> Iterator[Step]:
 
 
 def _changes_nothing(node: Node) -> bool:
-    if node.target not in _VIEWS:
-        return False
-    before, after = graphs.value([node.args[0], node])
-    return before.dim() == after.dim() and all(map(symbols.same_size, before.shape, after.shape))
+    return node.target in _VIEWS and symbols.same_shape(*graphs.value([node.args[0], node]))
 
 
 def _whole(node: Node) -> Node:
@@ -125,4 +123,5 @@ def decode(record: Mapping[str, Any] | None) -> Blueprint | None:
         for key in ("steps", "kept")
     )
     strides = [[typed(stride, int) for stride in each] for each in record["strides"]]
-    return Blueprint(steps, strides, list(kept))
+    placed = record.get("placed") and [typed(position, int) for position in record["placed"]]
+    return Blueprint(steps, strides, list(kept), placed)

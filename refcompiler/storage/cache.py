@@ -33,13 +33,17 @@ class Entry:
     """One graph's file in the cache. A failure only warns, and the engines are then built."""
 
     def __init__(
-        self, body: GraphModule, summary: SupportSummary, ranges: symbols.Ranges, settings: Settings
+        self,
+        body: GraphModule,
+        summary: SupportSummary,
+        profiles: symbols.Profiles,
+        settings: Settings,
     ) -> None:
         self._settings = settings
         self._path: Path | None = None
         if summary.segments and (settings.cache_built_engines or settings.reuse_cached_engines):
             try:
-                self._key = _key(body, summary, ranges, settings)
+                self._key = _key(body, summary, profiles, settings)
                 self._path = _private_folder(settings.engine_cache_dir) / f"{self._key}.engines"
             except (OSError, ValueError, LimitError, StorageError) as error:
                 warn(f"the engine cache is not used: {error}")
@@ -76,13 +80,13 @@ class Entry:
 
 
 def _key(
-    body: GraphModule, summary: SupportSummary, ranges: symbols.Ranges, settings: Settings
+    body: GraphModule, summary: SupportSummary, profiles: symbols.Profiles, settings: Settings
 ) -> str:
     device = settings.device
     assert device is not None
     # Export numbers its symbols by where they came from, so equal models get equal names.
     facts: dict[str, Any] = {
-        "ranges": {str(symbol): bounds for symbol, bounds in sorted(ranges.items(), key=str)},
+        "profiles": [sorted((str(s), bounds) for s, bounds in x.items()) for x in profiles],
         "settings": [getattr(settings, name) for name in BUILD_OPTIONS],
         "versions": [_own_source(), engines.library_name(device), torch.version.cuda],
         "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,

@@ -29,8 +29,10 @@ _OPTIONS = (
     *("enable_autocast", "enabled_precisions", "autocast_low_precision_type"),
     *("autocast_max_output_threshold", "enable_experimental_decompositions", "min_block_size"),
     *("use_fast_partitioner", "require_full_compilation", "placement"),
-    *("pass_through_build_failures", "use_cuda_graphs"),
+    *("pass_through_build_failures", "use_cuda_graphs", "share_weights", "approximate_gelu"),
 )
+# The first release's files lack these.
+_LATER_OPTIONS = ("enable_weight_streaming", "share_weights", "approximate_gelu")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +59,8 @@ def encode(module: CompiledModule, blobs: Blobs) -> dict[str, Any]:
             "torch_executed_modules": sorted(settings.torch_executed_modules),
         },
         "inputs": [_encode_input(spec, writer) for spec in convention.signature.specs],
-        "ranges": {expressions.encode(s): list(r) for s, r in convention.signature.ranges.items()},
+        "ranges": _encode_ranges(convention.signature.ranges),
+        "profiles": list(map(_encode_ranges, convention.signature.profiles)),
         "guards": list(map(expressions.encode, convention.signature.guards)),
         "argument_names": convention.call.positional_names,
         "defaults": values.encode(convention.call.defaults),
@@ -83,6 +86,14 @@ def encode(module: CompiledModule, blobs: Blobs) -> dict[str, Any]:
     }
 
 
+def _encode_ranges(ranges: symbols.Ranges) -> dict[str, list[int]]:
+    return {expressions.encode(symbol): list(bounds) for symbol, bounds in ranges.items()}
+
+
+def _decode_ranges(record: dict[str, Any]) -> symbols.Ranges:
+    return {expressions.symbol(name): _range(*bounds) for name, bounds in record.items()}
+
+
 def _encode_input(spec: InputSpec, writer: GraphWriter) -> dict[str, Any]:
     return {
         "name": spec.name,
@@ -97,7 +108,10 @@ def _encode_input(spec: InputSpec, writer: GraphWriter) -> dict[str, Any]:
 def decode(
     manifest: dict[str, Any], blobs: Blobs, device: torch.device, trusted: operators.Trusted
 ) -> Parts:
-    ranges = {expressions.symbol(name): _range(*r) for name, r in manifest["ranges"].items()}
+    ranges = _decode_ranges(manifest["ranges"])
+    profiles = tuple(map(_decode_ranges, manifest.get("profiles", ())))
+    if any(profile.keys() != ranges.keys() for profile in profiles):
+        raise ValueError("a profile has other sizes than the inputs")
     reader = GraphReader(device, blobs, ranges, trusted)
     specs = tuple(_decode_input(spec, reader) for spec in manifest["inputs"])
     for spec in specs:
@@ -108,7 +122,7 @@ def decode(
     missing: list[str] = []
     defaults = typed(values.decode(manifest.get("defaults")), dict | None)
     convention = CallingConvention(
-        Signature(specs, ranges, tuple(map(expressions.decode, manifest["guards"]))),
+        Signature(specs, ranges, tuple(map(expressions.decode, manifest["guards"])), profiles),
         CallStructure(nesting.decode(manifest["arguments"], missing), names, defaults),
         nesting.decode(manifest["results"], missing),
         reader.graph(manifest["epilogue"]),
@@ -146,7 +160,7 @@ def _decode_input(spec: dict[str, Any], reader: GraphReader) -> InputSpec:
 
 
 def _settings(options: dict[str, Any]) -> Settings:
-    options = {"enable_weight_streaming": False, **options}  # the first release had no such option
+    options = {**dict.fromkeys(_LATER_OPTIONS), **options}
     given = {name: values.decode(options[name]) for name in (*_OPTIONS, "torch_executed_modules")}
     ops = []
     for name in options["torch_executed_ops"]:

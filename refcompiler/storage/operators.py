@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from refcompiler.errors import StorageError
-from refcompiler.ir import control_flow, in_place
+from refcompiler.ir import control_flow, fused, in_place
 from refcompiler.torch_compat import OpOverload, has_kernel
 
 _ON_SIZES = {
@@ -30,7 +30,7 @@ _FUNCTIONS: dict[str, Any] = {
     for name in names.split()
 } | {"builtins:round": round}
 _FUNCTIONS |= {f"control_flow:{x.__name__}": x for x in control_flow.FUNCTIONS.values()}
-_FUNCTIONS[str(in_place.WRITE_ROWS)] = in_place.WRITE_ROWS
+_FUNCTIONS |= {str(op): op for op in (in_place.WRITE_ROWS, fused.LINEAR_GELU)}
 _NAMES = {function: name for name, function in _FUNCTIONS.items()}
 _BUILT_IN = ("aten", "prims")
 _TOUCH_FILES = ("from_file", "save")

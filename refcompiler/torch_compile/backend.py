@@ -20,6 +20,7 @@ from refcompiler.options.settings import LOADER, Settings, calibration_loader
 from refcompiler.runtime.module import CompiledModule
 from refcompiler.torch_compile.dispatcher import Dispatcher
 from refcompiler.torch_compile.dynamo_graph import DynamoGraph
+from refcompiler.torch_compile.stand_in import stand_in
 
 # The modules that have run, as an ordered set. It is weak, so that stale engines can be freed.
 Observed = weakref.WeakKeyDictionary[CompiledModule, None]
@@ -80,10 +81,13 @@ def compile_lazily(model: Any, settings: Settings, loader: Iterable[Any] | None)
     options = {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)}
     if loader is not None and settings.enable_autocast:
         options[LOADER] = _Batches(loader)
+    return _observed(model, options, weakref.WeakKeyDictionary())
+
+
+def _observed(model: Any, options: dict[str, Any], observed: Observed) -> Any:
     compiled: Any = torch.compile(model, backend=backend, options=options)
     is_module = isinstance(compiled, torch.nn.Module)
     inner = compiled.forward if is_module else compiled
-    observed: Observed = weakref.WeakKeyDictionary()
 
     @functools.wraps(inner)
     def forward(*args: Any, **kwargs: Any) -> Any:
@@ -93,10 +97,17 @@ def compile_lazily(model: Any, settings: Settings, loader: Iterable[Any] | None)
         finally:
             _observer.reset(token)
 
-    forward.refcompiler_graphs = observed  # type: ignore[attr-defined]
+    def compile_part(part: torch.nn.Module) -> torch.nn.Module:
+        """A submodule, whose graphs count among the model's."""
+        return _observed(part, options, observed)
+
+    vars(forward).update(refcompiler_graphs=observed, compile_part=compile_part)
     if not is_module:
         return forward
     compiled.forward = forward
+    if callable(getattr(type(model), "generate", None)):  # PyTorch would pass it to the model
+        named = functools.wraps(model.forward)(lambda *args, **kwargs: forward(*args, **kwargs))
+        vars(compiled)["generate"] = stand_in(model, named, compile_part).generate
     return compiled
 
 

@@ -16,6 +16,7 @@ from refcompiler.ir import graphs, recurrence, symbols
 from refcompiler.ir.program import Program, flatten
 from refcompiler.ir.signature import InputSpec, Signature
 from refcompiler.ir.symbols import Range
+from refcompiler.lowering import matmuls
 from refcompiler.torch_compat import (
     FakeTensor,
     FakeTensorMode,
@@ -108,10 +109,13 @@ class DynamoGraph:
         examples = [fakes[index] for index in live]
         specs = [InputSpec.like(self.inputs[index].name, fakes[index]) for index in live]
         hints, bounds = ranges.hints_of(examples), {}
+        growing = _cache_lengths(graph, graphs.tensors_in(examples), hints)
         assert fake_mode.shape_env is not None
         for symbol, hint in hints.items():
             outer, own = self.bounds[origins[symbol]], fake_mode.shape_env.var_to_range[symbol]
             high = outer.upper if outer.upper <= _FAR * hint else ranges.headroom(hint)
+            if symbol in growing:
+                high = max(high, _MIN_CACHE_LENGTH)
             wanted = Range(int(max(outer.lower, 2)), hint, int(min(high, outer.upper)))
             bounds[symbol] = ranges.clamp(wanted, own.lower, own.upper)
         guards = ranges.extract_guards(graph, fake_mode.shape_env)
@@ -181,6 +185,19 @@ class DynamoGraph:
 
 # Dynamo's upper bound on a size is not used if it exceeds this many times the example's size.
 _FAR = 1024
+# A cache that grows with each token would otherwise outgrow several engines in one generation.
+_MIN_CACHE_LENGTH = 4096
+
+
+def _cache_lengths(
+    graph: Graph, inputs: Sequence[torch.Tensor], hints: Mapping[sympy.Symbol, int]
+) -> set[sympy.Symbol]:
+    """The sizes that grow with each token: those of a decoder's cache, and its mask's, one more."""
+    lengths = {hints[s] for s in symbols.symbols_in([x.shape[2] for x in inputs if x.dim() == 4])}
+    if not lengths or not matmuls.is_decoder(graph):
+        return set()
+    batches = symbols.symbols_in([x.shape[:1] for x in inputs if x.dim() > 1])
+    return {s for s, hint in hints.items() if lengths & {hint, hint - 1}} - batches
 
 
 def _ends_the_frame(module: GraphModule) -> bool:

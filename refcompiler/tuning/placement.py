@@ -1,69 +1,89 @@
-"""Measured placement: times the model with its heaviest ops in TensorRT and in PyTorch."""
+"""Measured placement: moves to PyTorch each group of heavy ops that is faster there."""
 
 import dataclasses
-import statistics
-import time
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
+from torch.fx import Node
 
 from refcompiler import pipeline
 from refcompiler.errors import OptionError, first_line, warn
 from refcompiler.runtime.module import CompiledModule
-from refcompiler.tuning import placement_rewrites
+from refcompiler.tuning import op_times, placement_rewrites, timing
 
-_DEFAULT = "default"
-# The two modules are timed in alternating turns. A turn ends after `_CALLS` calls or `_SECONDS`.
-_TURNS, _CALLS, _SECONDS = 5, 10, 0.1
-_WARM_CALLS = 3  # the second call captures a CUDA graph
-# A candidate must take less than this fraction of the best time so far, to rule out timing noise.
-_MARGIN = 0.98
+# To rule out noise, a group moves only for this fraction of its time, and the whole is kept only
+# for the second.
+_GROUP_MARGIN, _MARGIN = 0.95, 0.99
 
 
 def search(
     planned: pipeline.Compilation,
     default: CompiledModule | None = None,
     is_accurate: Callable[[CompiledModule], bool] = lambda _: True,
-) -> CompiledModule:
-    """The fastest placement that `is_accurate` accepts. Its summary lists the times."""
+) -> tuple[CompiledModule, list[int] | None]:
+    """The faster of the default module and one other, if `is_accurate` accepts that.
+
+    It comes with what `placement_rewrites.apply` was given. Its summary lists the times.
+    """
     program, settings = planned.program, planned.settings
     if program.samples is None:
         raise OptionError("placement='measured' needs inputs to time: give tensors or Inputs")
     lowered = planned.run(through=pipeline.hoist_sizes)
-    best = default or lowered.fork().run().module
-    if why := _why_not_measurable(best):
+    default = default or lowered.fork().run().module
+    if why := _why_not_measurable(default):
         warn(f"placement='measured' has no effect, because {why}")
-        return best
-    inputs, kept = program.samples(), _DEFAULT
-    results: dict[str, str] = {_DEFAULT: "nothing else to try"}
-    strict = dataclasses.replace(settings, pass_through_build_failures=True)
-    for families in placement_rewrites.choices(lowered.graph, settings):
-        name = f"{' and '.join(families)} in PyTorch"
-        try:
-            trial = lowered.fork()
-            trial.settings = strict
-            with pipeline.plain_torch(program.device):
-                trial.graph = placement_rewrites.apply(
-                    trial.graph, families, trial.tracer, settings
-                )
-            candidate = trial.run().module
-            del trial  # so that the module is freed as soon as it has lost
-            candidate.settings = settings
-            if not is_accurate(candidate):
-                results[name] = "over the error budget"
-                continue
-            old, new = time_calls([best, candidate], inputs)
-        except RuntimeError as error:  # such as a lack of memory; the best so far still stands
-            results[name] = f"failed with {first_line(error)}"
-            continue
-        results[kept], results[name] = f"{old * 1e3:.3f} ms", f"{new * 1e3:.3f} ms"
-        if new < _MARGIN * old:
-            best, kept = candidate, name
-        del candidate
-    lines = [f"  {name}: {result}{' (kept)' * (name == kept)}" for name, result in results.items()]
-    best.summary = dataclasses.replace(best.summary, notes=("Measured placement:", *lines))
+        return default, None
+    inputs = list(program.samples())
+    for index in default.convention.mutated:
+        inputs[index] = inputs[index].clone()
+    notes = ["Measured placement, in TensorRT and in PyTorch:"]
+    best: tuple[CompiledModule, list[int] | None] = default, None
+
+    def find(gelu: bool) -> tuple[CompiledModule | None, list[int]]:
+        trial = lowered.fork()
+        trial.settings = dataclasses.replace(settings, approximate_gelu=gelu)
+        candidate, positions = _candidate(trial, default, inputs, notes)
+        if candidate is None or is_accurate(candidate):
+            return candidate, positions
+        notes.append("  as a whole: over the error budget")
+        return find(False) if gelu and placement_rewrites.fuses_gelu(trial.graph) else (None, [])
+
+    try:
+        with pipeline.plain_torch(program.device):
+            found = find(settings.approximate_gelu or settings.autocast_tolerance is not None)
+            if (candidate := found[0]) is not None:
+                old, new = time_calls([default, candidate], inputs)
+                best = (candidate, found[1]) if new < _MARGIN * old else best
+                kept = "the moves are kept" if best[0] is candidate else "the default is kept"
+                notes.append(f"  as a whole: {old * 1e3:.3f} ms and {new * 1e3:.3f} ms, so {kept}")
+    except timing.BusyGpu as error:
+        warn(f"placement='measured' has no effect, because {error}")
+        notes.append(f"  not timed: {error}")
+    except RuntimeError as error:  # such as a lack of memory; the default still stands
+        notes.append(f"  failed with {first_line(error)}")
+    best[0].summary = dataclasses.replace(best[0].summary, notes=tuple(notes))
     return best
+
+
+def _candidate(
+    trial: pipeline.Compilation, default: CompiledModule, inputs: Sequence[Any], notes: list[str]
+) -> tuple[CompiledModule | None, list[int]]:
+    settings = trial.settings
+    nodes = placement_rewrites.prepare(trial)
+    moved: set[Node] = set()
+    for group in time_groups(trial, nodes, default, inputs) if nodes else ():
+        moves = group.in_pytorch < _GROUP_MARGIN * group.in_engine
+        moved.update(group.nodes if moves else ())
+        times = f"{group.in_engine * 1e6:.0f} us and {group.in_pytorch * 1e6:.0f} us"
+        notes.append(f"  {len(group.nodes)} x {group.label}: {times}{' (moved)' * moves}")
+    positions = [position for position, node in enumerate(nodes) if node in moved]
+    if not placement_rewrites.apply(trial, [nodes[position] for position in positions]):
+        return None, positions
+    trial.settings = dataclasses.replace(settings, pass_through_build_failures=True)
+    candidate = trial.run().module
+    candidate.settings = settings
+    return candidate, positions
 
 
 def _why_not_measurable(module: CompiledModule) -> str | None:
@@ -72,21 +92,25 @@ def _why_not_measurable(module: CompiledModule) -> str | None:
     return "no segment runs in TensorRT" if module.executor == "pytorch" else None
 
 
+def time_groups(
+    trial: pipeline.Compilation,
+    nodes: Sequence[Node],
+    module: CompiledModule,
+    inputs: Sequence[Any],
+) -> list[op_times.Group]:
+    gelu = trial.settings.approximate_gelu
+    with module.keeping_state():
+        module.compute(inputs, module.check(inputs))  # any kernels compile while others may time
+        measure = functools.partial(op_times.measure, trial.graph, nodes, module, inputs, gelu)
+        groups = timing.while_quiet(measure, module.device)
+    op_times.cache.update({group.key: group.alone for group in groups})
+    return groups
+
+
 def time_calls(modules: Sequence[CompiledModule], inputs: Sequence[Any]) -> list[float]:
-    """Each module's median seconds for a call. No input or buffer is written to."""
-    device = modules[0].device
-    samples: list[list[float]] = [[] for _ in modules]
-
-    def call(module: CompiledModule) -> float:
-        started = time.perf_counter()
-        module.compute(inputs, module.check(inputs))
-        torch.cuda.current_stream(device).synchronize()
-        return time.perf_counter() - started
-
-    with pipeline.plain_torch(device):
-        for module in [*modules] * _WARM_CALLS:
-            call(module)
-        for module, own in list(zip(modules, samples, strict=True)) * _TURNS:
-            first = call(module)  # it also refills the GPU's cache, so it is not counted
-            own += [call(module) for _ in range(max(1, min(_CALLS, int(_SECONDS / first))))]
-    return list(map(statistics.median, samples))
+    """Each module's seconds for a call. They share their buffers, which end as they were."""
+    calls = [functools.partial(x.compute, inputs, x.check(inputs)) for x in modules]
+    with modules[0].keeping_state():
+        for call in calls * 2:
+            call()
+        return timing.while_quiet(lambda: timing.seconds(calls), modules[0].device)

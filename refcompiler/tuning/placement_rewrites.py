@@ -1,86 +1,109 @@
-"""Moves families of ops (attention, linear layers) to PyTorch, for measured placement.
+"""Moves heavy ops (attention, matmuls, convolutions) to PyTorch, for measured placement.
 
 It also rewrites the nodes around them, to avoid copies between the engines and PyTorch's kernels.
 """
 
-import itertools
+import functools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
-from refcompiler import support
+from refcompiler import pipeline, support
 from refcompiler.ir import graphs, ops, symbols
+from refcompiler.ir.fused import LINEAR_GELU
 from refcompiler.ir.ops import aten
+from refcompiler.lowering import caches, matmuls
 from refcompiler.lowering.subgraphs import SubgraphTracer
 from refcompiler.options.settings import Settings
 
-ATTENTION, LINEAR_LAYERS = "attention", "linear layers"
 _MATMULS = (aten.linear.default, aten.addmm.default, aten.mm.default, aten.matmul.default)
-_ATTEND = aten.scaled_dot_product_attention.default
-_ALIGNED = 8  # PyTorch's attention kernels read this many elements at a time
+_ATTEND, _CONVOLVE = aten.scaled_dot_product_attention.default, aten.convolution.default
 
 
-def choices(graph: Graph, settings: Settings) -> list[tuple[str, ...]]:
-    """Every non-empty subset of the op families that could move to PyTorch, largest first."""
-    if any(node.target in ops.AS_STRIDED for node in graph.nodes):
+def prepare(c: pipeline.Compilation) -> list[Node]:
+    """Give a fork its own graph, and list the nodes in it that could move."""
+    c.graph = graphs.duplicate(c.graph)
+    if any(node.target in ops.AS_STRIDED for node in c.graph.nodes):
         return []  # as_strided relies on the traced memory layout, which `apply` changes
-    present = sorted({family for node in graph.nodes if (family := _family(node, settings))})
-    counts = range(len(present), 0, -1)
-    return [chosen for count in counts for chosen in itertools.combinations(present, count)]
+    matmuls.merge_siblings(c.graph, c.tracer, c.settings)
+    return [node for node in c.graph.nodes if _can_move(node, c.settings)]
 
 
-def families_of(moved: Collection[str]) -> list[str]:
-    """The families that `apply` was given, from the names of the ops that it moved."""
-    members = {ATTENTION: [_ATTEND], LINEAR_LAYERS: _MATMULS}
-    return [family for family, own in members.items() if any(str(op) in moved for op in own)]
+def apply(c: pipeline.Compilation, nodes: Sequence[Node]) -> bool:
+    """Mark these nodes `PLACED`, and their views. Returns whether anything has moved."""
+    graph, editor = c.graph, _Editor(c.graph, c.tracer)
 
+    def accepts(write: Node, _: bool) -> bool:
+        write.meta[graphs.PLACED] = True  # PyTorch writes in place at any positions
+        return not support.exclusion(write, c.settings)
 
-def apply(
-    source: Graph, families: Collection[str], tracer: SubgraphTracer, settings: Settings
-) -> Graph:
-    """A copy of the graph, with the nodes for PyTorch marked `PLACED`."""
-    graph = graphs.duplicate(source)
-    editor = _Editor(graph, tracer)
-    for node in graph.nodes:
-        if _family(node, settings) in families:
-            node.meta[graphs.PLACED] = True
-    attentions = graph.find_nodes(op="call_function", target=_ATTEND, sort=True)
-    for node in attentions:
-        if LINEAR_LAYERS in families:
-            editor.merge_projections(node)
-        if graphs.PLACED in node.meta:
+    caches.write_in_place(graph, c.epilogue, accepts)
+    for node in nodes:
+        node.meta[graphs.PLACED] = True
+    for node in nodes:
+        if node.target is _ATTEND:
             editor.make_mask_additive(node)
             for operand in node.args[:3]:
                 editor.split_heads_in_place(operand)
     graphs.remove_dead_code(graph)
-    for node in list(graph.nodes):
-        if graphs.PLACED in node.meta and node.target in _MATMULS:
+    for node in nodes:
+        if node.target is _CONVOLVE:
+            editor.put_channels_last(node)
+        elif node.target in _MATMULS:
             editor.make_input_dense(node)
+            if gelu := fused_gelu(node, c.settings.approximate_gelu):
+                editor.fuse(node, gelu)
+    graphs.remove_dead_code(graph)
     _place_views(graph)
-    return graph
+    return any(graphs.PLACED in node.meta for node in graph.nodes)
 
 
-def _family(node: Node, settings: Settings) -> str | None:
-    if node.target not in (_ATTEND, *_MATMULS) or support.refusal(node, settings):
+def in_pytorch(node: Node, approximate_gelu: bool) -> tuple[Any, list[Any], dict[str, Any]]:
+    """The op, arguments and keywords that would run for a node."""
+    if fused_gelu(node, approximate_gelu):
+        return LINEAR_GELU, list(graphs.arguments(node).values()), {}
+    given, keywords = graphs.arguments(node), dict(node.kwargs)
+    if node.target is _CONVOLVE:
+        given["bias"] = None  # PyTorch would add it in a kernel of its own, and the engine need not
+    elif node.target is not _ATTEND:
+        return node.target, list(node.args), keywords
+    keywords = {name: given.pop(name) for name in ("scale", "enable_gqa") if name in given}
+    return node.target, list(given.values()), keywords
+
+
+def laid_out(operand: torch.Tensor, node: Node) -> torch.Tensor:
+    """An operand as PyTorch's kernel for the node will get it. cuDNN is fastest channels-last."""
+    if node.target is _CONVOLVE and operand.dim() == 4:
+        return operand.contiguous(memory_format=torch.channels_last)
+    return operand
+
+
+def fused_gelu(node: Node, approximate: bool) -> Node | None:
+    """The GELU that cuBLAS can compute with this node. It has only the tanh form."""
+    gelu, *others = node.users or [node]
+    if node.target is not aten.linear.default or gelu.target is not aten.gelu.default or others:
         return None
-    if node.target is _ATTEND:
-        return ATTENTION
+    _, weight, bias = graphs.value(list(graphs.arguments(node).values()))
+    is_plain = bias is not None and weight.dim() == 2 and bias.shape == weight.shape[:1]
+    is_allowed = approximate or graphs.arguments(gelu)["approximate"] == "tanh"
+    return gelu if is_plain and is_allowed else None
+
+
+def fuses_gelu(graph: Graph) -> bool:
+    return bool(graph.find_nodes(op="call_function", target=LINEAR_GELU))
+
+
+def _can_move(node: Node, settings: Settings) -> bool:
+    if node.target not in (_ATTEND, _CONVOLVE, *_MATMULS) or support.refusal(node, settings):
+        return False
+    operands = graphs.value(node.all_input_nodes)
+    if not all(map(torch.is_tensor, operands)) or symbols.depends_on_data(operands):
+        return False
     weight = node.args[2 if node.target is aten.addmm.default else 1]
-    return None if graphs.constant_of(weight) is None else LINEAR_LAYERS
-
-
-def _only_rearranges(node: Node) -> bool:
-    is_copy = node.target is aten.clone.default and graphs.GLUE not in node.meta
-    return is_copy or graphs.is_view(node)
-
-
-def _origin(node: Any) -> Node:
-    while _only_rearranges(node):
-        node = node.args[0]
-    return node
+    return node.target is _ATTEND or graphs.constant_of(weight) is not None
 
 
 def _place_views(graph: Graph) -> None:
@@ -94,11 +117,11 @@ def _place_views(graph: Graph) -> None:
 
     leading: set[Node] = set()
     for node in reversed(graph.nodes):
-        if _only_rearranges(node) and all(map(feeds_attention, node.users)):
+        if graphs.only_rearranges(node) and all(map(feeds_attention, node.users)):
             leading.add(node)
             node.meta[graphs.PLACED] = True
     for node in list(graph.nodes):
-        source = node.args[0] if _only_rearranges(node) else None
+        source = node.args[0] if graphs.only_rearranges(node) else None
         if not isinstance(source, Node):
             continue
         if graphs.is_getitem(node):  # a getitem must run where its op does
@@ -111,7 +134,7 @@ def _place_views(graph: Graph) -> None:
             continue
         else:
             is_wanted = is_placed(source) and (
-                _origin(node).target is _ATTEND or all(map(is_placed, node.users))
+                graphs.before_views(node).target is _ATTEND or all(map(is_placed, node.users))
             )
         if is_wanted:
             node.meta[graphs.PLACED] = True
@@ -121,7 +144,7 @@ def _is_aligned(example: torch.Tensor) -> bool:
     """Whether PyTorch's attention kernels can read a tensor without a copy."""
     starts = [example.storage_offset(), *example.stride()[:-1], *example.shape[-1:]]
     return [*map(symbols.expression, example.stride()[-1:])] == [1] and all(
-        symbols.expression(start) % _ALIGNED == 0 for start in starts
+        symbols.expression(start) % matmuls.ALIGNED == 0 for start in starts
     )
 
 
@@ -130,29 +153,37 @@ class _Editor:
 
     def __init__(self, graph: Graph, tracer: SubgraphTracer) -> None:
         self.graph, self.tracer = graph, tracer
+        self._constant = functools.partial(tracer.constant, graph)
         self.masks: dict[tuple[Node, torch.dtype], Node] = {}
 
-    def merge_projections(self, attention: Node) -> None:
-        """Merge the query, key and value projections of one input into a single matmul."""
-        parts = [_origin(operand) for operand in attention.args[:3]]
-        parts = [node for node in dict.fromkeys(parts) if _is_projection(node, attention)]
-        parts = sorted(node for node in parts if node.args[0] is parts[-1].args[0])
-        given = [graphs.arguments(node) for node in parts]
-        if len(parts) < 2 or len({each["bias"] is None for each in given}) > 1:
-            return
-        with self.graph.inserting_before(parts[0]):
-            weights = [
-                self._constant(torch.cat([each[name].meta[graphs.ATTRIBUTE] for each in given]))
-                for name in ("weight", "bias")
-                if given[0][name] is not None
-            ]
-            whole = self._add(parts[0], aten.linear.default, parts[0].args[0], *weights)
-            whole.meta[graphs.PLACED], end = True, 0
-            for node in parts:
-                start, end = end, end + graphs.value(node).shape[-1]
-                node.replace_all_uses_with(
-                    self._add(node, aten.slice.Tensor, whole, -1, start, end)
+    def put_channels_last(self, convolution: Node) -> None:
+        """Have the engines on both sides write and read the layout that cuDNN works in."""
+        _, (x, weight, *rest), _ = in_pytorch(convolution, False)
+        bias, rank = graphs.arguments(convolution)["bias"], graphs.value(x).dim()
+        layout = torch.channels_last if rank == 4 else torch.contiguous_format
+        with self.graph.inserting_before(convolution):
+            x = self.tracer.add(convolution, aten.clone.default, x, memory_format=layout)
+            weight = self._constant(laid_out(weight.meta[graphs.ATTRIBUTE], convolution))
+            result = self.tracer.add(convolution, _CONVOLVE, x, weight, *rest)
+            with self.tracer.unguarded():
+                example = graphs.value(convolution).contiguous(memory_format=layout)
+            result.meta.update({"val": example, graphs.PLACED: True})
+            # A copy restores the layout that eager has, in case this is one of the outputs.
+            if bias is None:
+                result = self.tracer.add(convolution, aten.clone.default, result)
+            else:
+                bias = self.tracer.add(
+                    convolution, aten.reshape.default, bias, [-1, *[1] * (rank - 2)]
                 )
+                result = self.tracer.add(convolution, aten.add.Tensor, result, bias)
+            result.meta["val"] = graphs.value(convolution)
+        convolution.replace_all_uses_with(result)
+
+    def fuse(self, linear: Node, gelu: Node) -> None:
+        with self.graph.inserting_before(gelu):
+            node = self.graph.call_function(LINEAR_GELU, tuple(graphs.arguments(linear).values()))
+        node.meta.update(linear.meta)
+        gelu.replace_all_uses_with(node)
 
     def make_mask_additive(self, attention: Node) -> None:
         """Convert a boolean mask to an additive one once. PyTorch would do it in every layer."""
@@ -165,7 +196,9 @@ class _Editor:
                 if (known := graphs.constant_of(mask)) is not None:
                     bias = self._constant(torch.where(known, terms[0], terms[1]))
                 else:
-                    bias = self._add(attention, aten.where.self, mask, *map(self._constant, terms))
+                    bias = self.tracer.add(
+                        attention, aten.where.self, mask, *map(self._constant, terms)
+                    )
             self.masks[mask, query.dtype] = bias
         attention.replace_input_with(mask, self.masks[mask, query.dtype])
 
@@ -184,43 +217,19 @@ class _Editor:
         batch, heads, length, width = node.args[1]
         with self.graph.inserting_before(node):
             shape = [length, batch, heads, width]
-            parted = self._add(node, aten.reshape.default, joined.args[0], shape)
-            node.replace_all_uses_with(self._add(node, aten.permute.default, parted, [1, 2, 0, 3]))
+            parted = self.tracer.add(node, aten.reshape.default, joined.args[0], shape)
+            node.replace_all_uses_with(
+                self.tracer.add(node, aten.permute.default, parted, [1, 2, 0, 3])
+            )
 
     def make_input_dense(self, matmul: Node) -> None:
         """Have the engine write a matmul's input contiguously, which saves PyTorch a copy."""
         x: Any = matmul.args[1 if matmul.target is aten.addmm.default else 0]
         with self.tracer.unguarded():
             is_dense = graphs.value(x).is_contiguous()
-        if not is_dense and graphs.PLACED not in _origin(x).meta:
+        if not is_dense and graphs.PLACED not in graphs.before_views(x).meta:
             with self.graph.inserting_before(matmul):
-                dense = self._add(x, aten.clone.default, x, memory_format=torch.contiguous_format)
+                dense = self.tracer.add(
+                    x, aten.clone.default, x, memory_format=torch.contiguous_format
+                )
             matmul.replace_input_with(x, dense)
-
-    def _add(self, like: Node, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
-        node = graphs.inherit(self.graph.call_function(op, args, kwargs), like)
-        with self.tracer.unguarded():
-            node.meta["val"] = op(*graphs.value(args), **kwargs)
-        return node
-
-    def _constant(self, tensor: torch.Tensor) -> Node:
-        example = self.tracer.fake_mode.from_tensor(tensor, static_shapes=True)
-        return graphs.add_constant(self.graph, tensor, example)
-
-
-def _is_projection(node: Node, attention: Node) -> bool:
-    """Whether it is a placed linear layer that only this attention reads."""
-    if node.target is not aten.linear.default or graphs.PLACED not in node.meta:
-        return False
-    _, weight, bias = graphs.arguments(node).values()
-    shape = graphs.value(weight).shape
-    if len(shape) != 2 or shape[0] % _ALIGNED:
-        return False
-    if bias is not None and (
-        graphs.constant_of(bias) is None or graphs.value(bias).shape != shape[:1]
-    ):
-        return False
-    readers: Sequence[Node] = list(node.users)
-    while readers and all(_only_rearranges(x) or x is attention for x in readers):
-        readers = [user for x in readers if x is not attention for user in x.users]
-    return not readers

@@ -8,6 +8,7 @@ from refcompiler import pipeline
 from refcompiler.autocast import planning
 from refcompiler.autocast.rules import Rule
 from refcompiler.errors import OptionError
+from refcompiler.ir import graphs
 from refcompiler.ir.precision_report import PrecisionReport
 from refcompiler.ir.program import Program
 from refcompiler.partitioning import partitioner
@@ -32,15 +33,20 @@ def compile_like(old: CompiledModule, program: Program) -> CompiledModule:
     _check("each node's precision", _lowered(old.precisions, {}), lowered)
     compilation.run(through=pipeline.hoist_sizes)
     moved = {op for op, _, reason in old.summary.fallbacks if reason == partitioner.MEASURED}
-    if families := placement_rewrites.families_of(moved):
+    positions = plan.placed if plan else None
+    if moved:
         with pipeline.plain_torch(program.device):
-            compilation.graph = placement_rewrites.apply(
-                compilation.graph, families, compilation.tracer, settings
-            )
+            nodes = placement_rewrites.prepare(compilation)
+            if positions is None:  # the first release moved every node of an op, and kept no list
+                nodes = [node for node in nodes if graphs.op_name(node) in moved]
+            else:
+                nodes = [node for position, node in enumerate(nodes) if position in positions]
+            placement_rewrites.apply(compilation, nodes)
     new = compilation.run().module
-    _check("each op's placement", _placement(old), _placement(new))
     _check("what a call needs and writes", _effects(old), _effects(new))
-    _check("the segments and their outputs' layouts", _outputs(old), _outputs(new))
+    if not moved or positions is not None:
+        _check("each op's placement", _placement(old), _placement(new))
+        _check("the segments and their outputs' layouts", _outputs(old), _outputs(new))
     new.settings, new.precisions = old.settings, old.precisions
     new.summary = dataclasses.replace(new.summary, notes=old.summary.notes)
     new.body.meta.update({key: old.body.meta.get(key) for key in (blueprint.KEY, template.KEY)})

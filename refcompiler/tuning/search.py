@@ -41,30 +41,33 @@ def _compile(
     weightless = template.Template.of(program.graph) if program.call else None
     planned = pipeline.Compilation(program, settings, data, runtime_cache)
     planned.run(through=pipeline.plan_precisions)
-    module = _search(planned, data)
+    module, placed = _search(planned, data)
     if model is not None:
-        module.body.meta[blueprint.KEY] = dataclasses.replace(model, kept=_kept(planned.plan))
+        model = dataclasses.replace(model, kept=_kept(planned.plan), placed=placed)
+        module.body.meta[blueprint.KEY] = model
         module.body.meta[template.KEY] = weightless
     return module
 
 
-def _search(planned: pipeline.Compilation, data: Data | None) -> CompiledModule:
+def _search(
+    planned: pipeline.Compilation, data: Data | None
+) -> tuple[CompiledModule, list[int] | None]:
     """Finish the compilation, and leave the plan that was chosen in `planned.plan`."""
     tolerance = planned.settings.autocast_tolerance
     is_measured = planned.settings.placement == "measured"
     if tolerance is None or data is None:
-        return placement.search(planned) if is_measured else planned.run().module
+        return placement.search(planned) if is_measured else (planned.run().module, None)
     found = budget.search(planned, data)
     planned.plan = found.plan
     if not is_measured:
-        return found.module
-    module = placement.search(
+        return found.module, None
+    module, placed = placement.search(
         planned,
         found.module,
         lambda trial: accuracy.worst_error(planned, trial, data) <= max(tolerance, found.error),
     )
     module.precisions = found.module.precisions
-    return module
+    return module, placed
 
 
 def _kept(plan: Plan | None) -> list[tuple[str, str, str]]:

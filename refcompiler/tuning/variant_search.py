@@ -23,7 +23,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from refcompiler import torch_compat
 from refcompiler.errors import ExportError, OptionError, RefCompilerError, warn
-from refcompiler.export import coverage, exported, ranges, tracing
+from refcompiler.export import coverage, exported, profiles, ranges, tracing
 from refcompiler.export.paths import Path, Point
 from refcompiler.ir.program import Program
 from refcompiler.ir.signature import Signature
@@ -74,13 +74,15 @@ def capture(
 ) -> Variants:
     leaves = pytree.tree_leaves(examples)
     if examples is None or not any(map(tracing.has_range, leaves)):
-        return Variants([exported.capture(model, examples, device)])
+        return Variants([profiles.attach(exported.capture(model, examples, device), [])])
     if exported.needs_tracing(model):
         return Search(model, examples, device, most).run()
     program = exported.capture(model, examples, device)
     assert program.call is not None
     leaves = list(program.call.flatten(*examples))
-    return Variants([program], leaves, coverage.Space(program.signature, leaves))
+    return Variants(
+        [profiles.attach(program, leaves)], leaves, coverage.Space(program.signature, leaves)
+    )
 
 
 def export_one(
@@ -264,6 +266,7 @@ class Search:
         opt = tuple(asked.opt for asked in self._space.declared)
         traced = trace.path.hints or [usual for _, usual, _ in _ranges_in(trace.traced_with)]
         point = opt if self._accepted_by(trace)(opt) else tuple(traced)
+        program = profiles.attach(program, self._leaves)
         return exported.with_examples(program, pytree.tree_leaves(self._at(point)))
 
     def _accepted_by(self, trace: Trace) -> coverage.Region:

@@ -11,7 +11,6 @@ from torch.export import Dim, export
 import refcompiler
 from refcompiler import RefCompilerError
 from refcompiler.storage import container
-from refcompiler.tuning import placement
 
 from .. import saved_model
 from ..models import DEVICE, Function, assert_close_at_tf32, build, conv_net, ranged
@@ -260,14 +259,3 @@ def test_a_dynamic_input_keeps_its_layout():
     assert compiled(x).stride() == strides
     assert compiled(x).is_contiguous() == (DEVICE == "cuda")
     assert_close_at_tf32(compiled(x), new(x))
-
-
-def test_measured_placement_is_repeated_and_not_timed_again(held, monkeypatch):
-    model = nn.Sequential(nn.Linear(8, 8), nn.Tanh()).to(DEVICE)
-    times = iter([(2, 1)])  # PyTorch wins, and a second timing would raise
-    monkeypatch.setattr(placement, "_why_not_measurable", lambda module: None)
-    monkeypatch.setattr(placement, "time_calls", lambda *_: next(times))
-    compiled = held(build(model, X, placement="measured"))
-    assert "measured faster there" in refcompiler.explain(compiled)
-    refit(compiled, new := retrained(model))
-    assert_close_at_tf32(compiled(X), new(X))

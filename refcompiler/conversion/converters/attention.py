@@ -16,6 +16,7 @@ from refcompiler.torch_compat import OpOverload, schema
 
 # PyTorch adds the mask in float32, where a number above this leaves nothing of a score.
 _SWAMPS_SCORES = 2.0**24
+_BLOCK = 128  # keys
 _KERNELS = ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
 
 
@@ -43,11 +44,16 @@ def attention(
     scale: float | None,
     enable_gqa: bool,
 ) -> Value:
-    if enable_gqa:
+    is_step = _is_decoding_step(query, key, value)
+    if enable_gqa and not is_step:
         key, value = (_share_heads(x, query.shape[-3]) for x in (key, value))
     # Scaling first keeps the scores inside float16's range.
-    scale = query.dims[-1] ** -0.5 if scale is None else scale
-    scores = multiply(net, query * scale, key, transpose_right=True)
+    query = query * (query.dims[-1] ** -0.5 if scale is None else scale)
+    if is_step:  # the query heads that share a key head become rows, so no key is repeated
+        rows = query.reshape([*key.shape[:2], query.dims[1] // key.dims[1], query.dims[3]])
+        scores = multiply(net, rows, key, True).reshape([*query.shape[:3], key.dims[2]])
+    else:
+        scores = multiply(net, query, key, transpose_right=True)
     attends = None
     if is_causal:
         scores = scores + _causal_bias(net, query.shape[-2], key.shape[-2], scores.dtype)
@@ -58,8 +64,31 @@ def attention(
             net.memo[mask, scores.dtype] = _bias(net, mask, scores.dtype)
         bias, attends = net.memo[mask, scores.dtype]
         scores = scores if bias is None else scores + bias
-    result = multiply(net, net.softmax(scores, -1).to(value.dtype), value)
+    weights = net.softmax(scores, -1).to(value.dtype)
+    result = (_multiply_by_blocks if is_step else multiply)(net, weights, value)
     return result if attends is None else net.where(attends, result, 0)
+
+
+def _is_decoding_step(query: Value, key: Value, value: Value) -> bool:
+    """Whether one token of grouped heads attends to a long cache.
+
+    TensorRT's fused kernel then reads each head's keys in one thread block, and most of the GPU is
+    idle.
+    """
+    if {query.rank, key.rank, value.rank} != {4} or -1 in query.dims[1:] + key.dims + value.dims:
+        return False
+    (batch, heads, rows, _), (_, own, length, _) = query.dims, key.dims
+    is_grouped = key.dims[:3] == value.dims[:3] and batch == key.dims[0] and heads > own
+    return is_grouped and rows == 1 and length >= 4 * _BLOCK and not length % _BLOCK
+
+
+def _multiply_by_blocks(net: Network, weights: Value, value: Value) -> Value:
+    """`weights @ value` for a decoding step, summed over blocks of keys that run side by side."""
+    (batch, own, length, width), heads = value.dims, weights.dims[1]
+    blocks = weights.reshape([batch, own, heads // own, length // _BLOCK, _BLOCK])
+    value = value.reshape([batch, own, length // _BLOCK, _BLOCK, width])
+    parts = multiply(net, blocks.permute([0, 1, 3, 2, 4]), value).widened()
+    return net.reduce("SUM", parts, [2], False).to(value.dtype).reshape([batch, heads, 1, width])
 
 
 def _kernel(op: OpOverload, net: Network, query: Value, key: Value, *rest: Any) -> Value:

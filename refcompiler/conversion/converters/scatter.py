@@ -104,7 +104,9 @@ def _check_write(cache: torch.Tensor, rows: Any, dim: int, *_: Any) -> str | Non
     if cache.dtype not in FLOATS:  # float64, which the network would hold a copy of
         return f"TensorRT cannot write to {cache.dtype} in place"
     _, heads, _, width = in_place.as_cache(cache.shape, dim)
-    return "only the batch and the rows may be dynamic" if symbols.symbols_in([heads, width]) else None
+    return (
+        "only the batch and the rows may be dynamic" if symbols.symbols_in([heads, width]) else None
+    )
 
 
 @converter(in_place.WRITE_ROWS, dtypes=FLOATS, check=_check_write)
