@@ -18,20 +18,14 @@ class Decoder(nn.Module):
     def __init__(self, model: nn.Module, first_token: torch.Tensor) -> None:
         super().__init__()
         self.model, self.cache = model, StaticCache(model.config, MAX_LENGTH)
-        self(first_token)  # the cache allocates its tensors on first use
-        self.cache.reset()
-        # As buffers, those tensors become the compiled module's state.
-        self.layers = nn.ModuleList(nn.Module() for _ in self.cache.layers)
-        for holder, layer in zip(self.layers, self.cache.layers, strict=True):
-            for name in ("keys", "values", "cumulative_length"):
-                holder.register_buffer(name, getattr(layer, name))
+        self(first_token)  # the cache allocates its tensors, which become the module's state
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         return self.model(tokens, past_key_values=self.cache, logits_to_keep=1).logits[:, -1]
 
 
 def generate(decoder: nn.Module, tokens: torch.Tensor) -> torch.Tensor:
-    for buffer in decoder.buffers():
+    for buffer in decoder.buffers():  # empties the cache
         buffer.zero_()
     pieces = [tokens]
     for _ in range(NEW_TOKENS):
@@ -66,4 +60,3 @@ for _ in range(2):
     tokens = generate(loaded, prompt)
     print("exported:", tokenizer.decode(tokens[0]))
     assert torch.equal(tokens, expected)
-print(refcompiler.explain(loaded).splitlines()[:8], [n for n, _ in loaded.named_buffers()], "write_rows" in refcompiler.explain(loaded))

@@ -1,6 +1,7 @@
 """A write to some rows of a buffer or an input happens in place, and buffers can be reached."""
 
 import copy
+import types
 
 import pytest
 import torch
@@ -245,3 +246,19 @@ def test_each_cache_gets_a_cuda_graph_that_does_not_keep_it_alive():
     before, size = torch.cuda.memory_allocated(), caches[0].nbytes
     caches.clear()
     assert torch.cuda.memory_allocated() <= before - 2 * size
+
+
+def test_a_buffer_that_is_written_through_another_object_keeps_its_name():
+    class Held(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(2, device=DEVICE))
+            self.cache = types.SimpleNamespace(total=self.total)
+
+        def forward(self, x):
+            return self.cache.total.add_(x) * 2
+
+    x = torch.ones(2, device=DEVICE)
+    module = refcompiler.compile(Held(), inputs=[x], min_block_size=1)
+    module(x)
+    assert module.total.tolist() == [1, 1]
