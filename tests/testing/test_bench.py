@@ -143,8 +143,9 @@ def test_the_gate_follows_the_ratio_and_not_the_time():
     ]
 
 
-def test_a_change_of_speed_during_a_run_leaves_the_ratio_alone():
-    assert scheduler.paired_ratio([2, 2, 4, 4, 4], [1, 1, 1, 2, 2]) == 2
+def test_interruptions_and_a_change_of_speed_leave_the_ratio_alone():
+    own, eager = [[2, 7, 7], [7, 4, 9], [9, 9, 4]], [[1, 1, 6], [1, 1, 1], [2, 2, 7]]
+    assert scheduler.paired_ratio(own, eager) == 2
 
 
 @pytest.mark.parametrize(

@@ -184,7 +184,7 @@ class Scheduler:
             return results[variant].figures
 
         turn = {"calls": effort.calls, "seconds": effort.seconds}
-        medians: dict[tuple[Variant, str], list[float]] = collections.defaultdict(list)
+        turns: dict[tuple[Variant, str], list[list[float]]] = collections.defaultdict(list)
         for point in points:
             deadline = time.monotonic() + _SECONDS_EACH * len(figures)
             for count in range(effort.turns):
@@ -193,7 +193,7 @@ class Scheduler:
                 for variant, own in list(figures.items()):
                     if samples := step(variant, "time", point=point, **turn).get("samples"):
                         own["samples"][point] += samples
-                        medians[variant, point].append(statistics.median(samples))
+                        turns[variant, point].append(samples)
             queues = collections.defaultdict(list)
             for _ in range(min(effort.turns, _QUEUES)):
                 for variant, own in list(figures.items()):
@@ -208,7 +208,7 @@ class Scheduler:
             why = f"eager PyTorch, the reference, failed: {results[EAGER].message}"
             return {**results, **dict.fromkeys(figures, Result(Outcome.ERROR, why))}
         for variant, own in figures.items():
-            own["ratio"] = {x: paired_ratio(medians[variant, x], medians[EAGER, x]) for x in points}
+            own["ratio"] = {x: paired_ratio(turns[variant, x], turns[EAGER, x]) for x in points}
             results[variant] = Result(Outcome.PASSED, figures=own)
         return results
 
@@ -225,9 +225,12 @@ class Scheduler:
         return self._workers[index, variant].run(job, self._effort.timeout)[0]
 
 
-def paired_ratio(turns: Sequence[float], reference: Sequence[float]) -> float:
-    """The median ratio of a turn's time to the reference's turn, which ran at about that moment."""
-    return statistics.median(own / other for own, other in zip(turns, reference, strict=True))
+def paired_ratio(turns: Sequence[list[float]], reference: Sequence[list[float]]) -> float:
+    """The median ratio of a turn's time to the reference's turn, which ran at about that moment.
+
+    A turn counts at its fastest call, since on a busy machine half its calls may be interrupted.
+    """
+    return statistics.median(min(x) / min(y) for x, y in zip(turns, reference, strict=True))
 
 
 def _other_load(device: torch.device) -> int:
