@@ -24,6 +24,7 @@ TITLES = {
     "3.1": "Results share memory as in eager",
     "3.2": "Writes reach arguments and buffers",
     "3.3": "A call leaves earlier results alone",
+    "3.4": "A cache holds what each step wrote",
     "4.1": "Every size in a declared range is right",
     "4.2": "One compilation serves a range",
     "5.1": "Gradients agree with eager's",

@@ -4,6 +4,7 @@ Try one with `pytest conformance/ --backend tests.broken_backends:ignored_alpha`
 """
 
 from .calls import *  # noqa: F403
+from .decoding import *  # noqa: F403
 from .making import CAUGHT_BY as CAUGHT_BY
 from .ops import *  # noqa: F403
 from .placements import *  # noqa: F403

@@ -1,0 +1,1 @@
+"""Generating text: caches of keys and values, and heads that share them."""
