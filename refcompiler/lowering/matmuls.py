@@ -1,7 +1,8 @@
 """Merges linear layers that read one tensor, and takes a decoder's weights out of its engines."""
 
 import collections
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -33,7 +34,7 @@ def merge_siblings(graph: Graph, tracer: SubgraphTracer, settings: Settings) -> 
     if any(node.target in ops.AS_STRIDED for node in graph.nodes):
         return  # it relies on the traced memory layout
     returned = set(map(graphs.before_views, graph.output_node().all_input_nodes))
-    siblings: dict[Hashable, list[Node]] = collections.defaultdict(list)
+    siblings: dict[Node, list[Node]] = collections.defaultdict(list)
     for node in graph.find_nodes(op="call_function", target=aten.linear.default, sort=True):
         x, weight, bias = graphs.arguments(node).values()
         known = [graphs.constant_of(each) for each in (weight, bias) if each is not None]
@@ -42,15 +43,10 @@ def merge_siblings(graph: Graph, tracer: SubgraphTracer, settings: Settings) -> 
         shape = graphs.value(weight).shape
         has_plain_bias = bias is None or graphs.value(bias).shape == shape[:1]
         if len(shape) == 2 and not shape[0] % ALIGNED and has_plain_bias:
-            siblings[x, bias is None].append(node)
+            siblings[x].append(node)
     for parts in (parts for parts in siblings.values() if len(parts) > 1):
         with graph.inserting_before(parts[0]):
-            columns = zip(*(list(graphs.arguments(x).values())[1:] for x in parts), strict=True)
-            weights = [
-                tracer.constant(graph, torch.cat([x.meta[graphs.ATTRIBUTE] for x in column]))
-                for column in columns
-                if column[0] is not None
-            ]
+            weights = [tracer.constant(graph, x) for x in _joined(parts)]
             whole = tracer.add(parts[0], aten.linear.default, parts[0].args[0], *weights)
             whole.meta.update(
                 {graphs.STANDS_FOR: 0, graphs.MERGED: [*map(graphs.origin_name, parts)]}
@@ -64,6 +60,15 @@ def merge_siblings(graph: Graph, tracer: SubgraphTracer, settings: Settings) -> 
                     part.meta[graphs.STANDS_FOR] = 0
                 node.replace_all_uses_with(part)
     graphs.remove_dead_code(graph)
+
+
+def _joined(layers: list[Node]) -> list[torch.Tensor]:
+    """The layers' weights as one tensor; and their biases, if any has one."""
+    pairs: Any = [[*map(graphs.constant_of, graphs.arguments(x).values())][1:] for x in layers]
+    weight = torch.cat([own for own, _ in pairs])
+    if all(bias is None for _, bias in pairs):
+        return [weight]
+    return [weight, torch.cat([w.new_zeros(len(w)) if b is None else b for w, b in pairs])]
 
 
 def is_decoder(graph: Graph) -> bool:

@@ -63,6 +63,13 @@ class SubgraphTracer:
             node.meta["val"] = op(*graphs.value(args), **kwargs)
         return node
 
+    def dense(self, node: Node) -> Node:
+        """The node; or if it is not contiguous, an inserted copy that is."""
+        with self.unguarded():
+            is_dense = graphs.value(node).is_contiguous()
+        layout = {"memory_format": torch.contiguous_format}
+        return node if is_dense else self.add(node, ops.aten.clone.default, node, **layout)
+
     def constant(self, graph: Graph, tensor: torch.Tensor) -> Node:
         example = self.fake_mode.from_tensor(tensor, static_shapes=True)
         return graphs.add_constant(graph, tensor, example)

@@ -54,6 +54,8 @@ class CompiledModule(HasBuffers):
         self.trained_weight: str | None = None
         self._has_warned = False
         self._state_addresses = set(_addresses(convention.state))
+        specs = enumerate(convention.signature.specs)
+        self._only_read = [i for i, spec in specs if spec.dtype and i not in convention.mutated]
         self._checks_strides = any(spec.strides for spec in convention.signature.specs)
         # A call that writes must not run between another's reads and writes. Under `torch.compile`
         # the buffers belong to the model, whose other graphs and shapes have modules of their own.
@@ -232,17 +234,20 @@ class CompiledModule(HasBuffers):
 
     def overlap(self, inputs: Sequence[Any], weights: Sequence[Any] = ()) -> tuple[int, int] | None:
         """The positions of a mutated input and a tensor sharing its memory, if there are any."""
-        tensors = [*inputs, *weights]
-        storages = [torch_compat.storage_address(x) if torch.is_tensor(x) else 0 for x in tensors]
-        readers = collections.Counter(storages)
-        suspects = [index for index in self.convention.mutated if readers[storages[index]] > 1]
+        mutated, tensors = self.convention.mutated, [*inputs, *weights]
+        written = set(map(torch_compat.storage_address, map(inputs.__getitem__, mutated)))
+        read = [*map(inputs.__getitem__, self._only_read), *weights]
+        if len(written) == len(mutated) and written.isdisjoint(
+            map(torch_compat.storage_address, read)
+        ):
+            return None
         sharing = collections.defaultdict(list)
-        for index, storage in enumerate(storages if suspects else ()):
-            sharing[storage].append(index)
-        for written in suspects:
-            for other in sharing[storages[written]]:
-                if written != other and memory.overlap(tensors[written], tensors[other]):
-                    return written, other
+        for index in [*mutated, *self._only_read, *range(len(inputs), len(tensors))]:
+            sharing[torch_compat.storage_address(tensors[index])].append(index)
+        for index in mutated:
+            for other in sharing[torch_compat.storage_address(tensors[index])]:
+                if index != other and memory.overlap(tensors[index], tensors[other]):
+                    return index, other
         return None
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:

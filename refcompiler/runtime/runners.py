@@ -73,7 +73,10 @@ class GraphRunner:
     ) -> None:
         assert settings.device is not None
         self._body, self._state = body.forward, convention.state
-        self._epilogue = graphs.to_module(convention.epilogue).forward
+        epilogue = graphs.duplicate(convention.epilogue)
+        for node in epilogue.find_nodes(op="call_function", target=aten.copy_.default):
+            node.target = torch.Tensor.copy_  # a third of the overload's overhead
+        self._epilogue = graphs.to_module(epilogue).forward
         self._device_type = settings.device.type
         self._disables_tf32 = settings.disable_tf32 and self._device_type == "cuda"
 

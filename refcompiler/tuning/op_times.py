@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import statistics
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,12 +12,13 @@ from torch.fx.node import map_arg
 
 from refcompiler.conversion import translate
 from refcompiler.ir import graphs, symbols
+from refcompiler.ir.ops import aten
 from refcompiler.runtime.engine import Engine
 from refcompiler.runtime.module import CompiledModule
 from refcompiler.runtime.segment import Segment, segments_of
-from refcompiler.tuning import placement_rewrites, timing
+from refcompiler.tuning import channels_last, placement_rewrites, timing
 
-_RUNS = 5
+_RUNS = 8
 _LAUNCHES = 8  # at least this many ops are timed together
 
 # For each group that has been timed in this process: one op's seconds, and those of a pass over its
@@ -34,12 +34,13 @@ class Group:
     label: str
     nodes: list[Node] = dataclasses.field(default_factory=list)
     in_engine: float = 0.0  # seconds, for all its nodes
-    fused: int = 0  # how many share a kernel with pointwise ops, which would then need their own
+    # The passes over a result that moving would add, as for pointwise ops that are now fused.
+    passes: int = 0
     alone: tuple[float, float] = (0.0, 0.0)  # its entry in `cache`
 
     @property
     def in_pytorch(self) -> float:
-        return len(self.nodes) * self.alone[0] + self.fused * self.alone[1]
+        return len(self.nodes) * self.alone[0] + self.passes * self.alone[1]
 
 
 def measure(
@@ -61,6 +62,8 @@ def measure(
         label = f"{graphs.op_name(node).split('.')[1]} {shapes}"
         group_of[node] = groups.setdefault(key, Group(key, label))
         group_of[node].nodes.append(node)
+        # An engine may have to lay the result out again for its own convolutions.
+        group_of[node].passes += op is aten.convolution.default
     _share_out(_layer_times(module, inputs), graph, group_of, gelu)
     for group in groups.values():
         group.alone = cache.get(group.key) or _time_alone(group.nodes, sizes, gelu)
@@ -88,7 +91,7 @@ def _layer_times(module: CompiledModule, inputs: Sequence[Any]) -> list[tuple[st
     finally:
         for hook in hooks:
             hook.remove()
-    times = [(metadata, statistics.median(x)) for (_, _, metadata), x in runs.items()]
+    times = [(metadata, min(x)) for (_, _, metadata), x in runs.items()]
     # Timing a layer adds a few microseconds to it, which is much for a small one.
     overhead = max(sum(time for _, time in times) - whole, 0) / max(len(times), 1)
     return [(metadata, max(time - overhead, 0)) for metadata, time in times]
@@ -120,7 +123,7 @@ def _share_out(
             continue  # it only adds a bias on its way, and would remain
         for node in nodes:
             group_of[node].in_engine += time / len(nodes)
-            group_of[node].fused += is_mixed
+            group_of[node].passes += is_mixed
 
 
 def _time_alone(
@@ -139,7 +142,8 @@ def _time_alone(
             made[position] = torch.rand(shape, device=device).to(
                 example.dtype if is_mask else dtype
             )
-        return placement_rewrites.laid_out(made[position] if weight is None else weight, nodes[0])
+        x = made[position] if weight is None else weight
+        return channels_last.laid_out(x) if nodes[0].target is aten.convolution.default else x
 
     def calls() -> Iterator[Any]:
         for node in nodes:
@@ -148,7 +152,7 @@ def _time_alone(
 
     every = list(calls()) * -(-_LAUNCHES // len(nodes))
     op, args, kwargs = every[0]
-    result = op(*args, **kwargs)
+    other = (result := op(*args, **kwargs)).clone()
 
     def run_ops() -> None:
         for op, args, kwargs in every:
@@ -156,7 +160,7 @@ def _time_alone(
 
     def run_passes() -> None:
         for _ in every:
-            result.relu()
+            result + other
 
     ops, passes = (timing.replayed_seconds(x, device) / len(every) for x in (run_ops, run_passes))
     return ops, passes

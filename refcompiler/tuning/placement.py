@@ -9,6 +9,8 @@ from torch.fx import Node
 
 from refcompiler import pipeline
 from refcompiler.errors import OptionError, first_line, warn
+from refcompiler.ir import graphs
+from refcompiler.ir.ops import aten
 from refcompiler.runtime.module import CompiledModule
 from refcompiler.tuning import op_times, placement_rewrites, timing
 
@@ -71,10 +73,10 @@ def _candidate(
 ) -> tuple[CompiledModule | None, list[int]]:
     settings = trial.settings
     nodes = placement_rewrites.prepare(trial)
-    moved: set[Node] = set()
-    for group in time_groups(trial, nodes, default, inputs) if nodes else ():
-        moves = group.in_pytorch < _GROUP_MARGIN * group.in_engine
-        moved.update(group.nodes if moves else ())
+    groups = time_groups(trial, nodes, default, inputs) if nodes else []
+    moved = _faster_in_pytorch(groups)
+    for group in groups:
+        moves = group.nodes[0] in moved
         times = f"{group.in_engine * 1e6:.0f} us and {group.in_pytorch * 1e6:.0f} us"
         notes.append(f"  {len(group.nodes)} x {group.label}: {times}{' (moved)' * moves}")
     positions = [position for position, node in enumerate(nodes) if node in moved]
@@ -84,6 +86,29 @@ def _candidate(
     candidate = trial.run().module
     candidate.settings = settings
     return candidate, positions
+
+
+def _faster_in_pytorch(groups: Sequence[op_times.Group]) -> set[Node]:
+    """Attention and its projections draw each other along, since parting them costs kernels."""
+    projections = {
+        node: set(map(graphs.before_views, node.args[:3]))
+        for group in groups
+        for node in group.nodes
+        if node.target is aten.scaled_dot_product_attention.default
+    }
+
+    def passes_if_left(node: Node, moved: set[Node]) -> int:
+        if moved.isdisjoint(projections.get(node, ())):  # a projection would add its bias apart
+            return any(x in moved and node in own for x, own in projections.items())
+        # The engine would lay out the query, key and value, and prepare the mask in each layer.
+        return 3 if graphs.arguments(node)["attn_mask"] is None else 6
+
+    moved: set[Node] = set()
+    for group in [*groups, *groups]:
+        extra = group.alone[1] * sum(passes_if_left(node, moved) for node in group.nodes)
+        if group.in_pytorch < _GROUP_MARGIN * (group.in_engine + extra):
+            moved.update(group.nodes)
+    return moved
 
 
 def _why_not_measurable(module: CompiledModule) -> str | None:

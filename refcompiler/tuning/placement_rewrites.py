@@ -15,9 +15,10 @@ from refcompiler import pipeline, support
 from refcompiler.ir import graphs, ops, symbols
 from refcompiler.ir.fused import LINEAR_GELU
 from refcompiler.ir.ops import aten
-from refcompiler.lowering import caches, matmuls
+from refcompiler.lowering import caches, folding, matmuls
 from refcompiler.lowering.subgraphs import SubgraphTracer
 from refcompiler.options.settings import Settings
+from refcompiler.tuning import channels_last
 
 _MATMULS = (aten.linear.default, aten.addmm.default, aten.mm.default, aten.matmul.default)
 _ATTEND, _CONVOLVE = aten.scaled_dot_product_attention.default, aten.convolution.default
@@ -50,14 +51,15 @@ def apply(c: pipeline.Compilation, nodes: Sequence[Node]) -> bool:
                 editor.split_heads_in_place(operand)
     graphs.remove_dead_code(graph)
     for node in nodes:
-        if node.target is _CONVOLVE:
-            editor.put_channels_last(node)
-        elif node.target in _MATMULS:
+        if node.target in _MATMULS:
             editor.make_input_dense(node)
             if gelu := fused_gelu(node, c.settings.approximate_gelu):
                 editor.fuse(node, gelu)
     graphs.remove_dead_code(graph)
     _place_views(graph)
+    if any(node.target is _CONVOLVE for node in nodes):
+        channels_last.rewrite(graph, c.tracer, c.settings)
+        folding.fold_constants(graph)
     return any(graphs.PLACED in node.meta for node in graph.nodes)
 
 
@@ -67,18 +69,12 @@ def in_pytorch(node: Node, approximate_gelu: bool) -> tuple[Any, list[Any], dict
         return LINEAR_GELU, list(graphs.arguments(node).values()), {}
     given, keywords = graphs.arguments(node), dict(node.kwargs)
     if node.target is _CONVOLVE:
-        given["bias"] = None  # PyTorch would add it in a kernel of its own, and the engine need not
+        if graphs.value(node).dim() == 4:  # see `channels_last`
+            given["bias"] = None
     elif node.target is not _ATTEND:
         return node.target, list(node.args), keywords
     keywords = {name: given.pop(name) for name in ("scale", "enable_gqa") if name in given}
     return node.target, list(given.values()), keywords
-
-
-def laid_out(operand: torch.Tensor, node: Node) -> torch.Tensor:
-    """An operand as PyTorch's kernel for the node will get it. cuDNN is fastest channels-last."""
-    if node.target is _CONVOLVE and operand.dim() == 4:
-        return operand.contiguous(memory_format=torch.channels_last)
-    return operand
 
 
 def fused_gelu(node: Node, approximate: bool) -> Node | None:
@@ -156,29 +152,6 @@ class _Editor:
         self._constant = functools.partial(tracer.constant, graph)
         self.masks: dict[tuple[Node, torch.dtype], Node] = {}
 
-    def put_channels_last(self, convolution: Node) -> None:
-        """Have the engines on both sides write and read the layout that cuDNN works in."""
-        _, (x, weight, *rest), _ = in_pytorch(convolution, False)
-        bias, rank = graphs.arguments(convolution)["bias"], graphs.value(x).dim()
-        layout = torch.channels_last if rank == 4 else torch.contiguous_format
-        with self.graph.inserting_before(convolution):
-            x = self.tracer.add(convolution, aten.clone.default, x, memory_format=layout)
-            weight = self._constant(laid_out(weight.meta[graphs.ATTRIBUTE], convolution))
-            result = self.tracer.add(convolution, _CONVOLVE, x, weight, *rest)
-            with self.tracer.unguarded():
-                example = graphs.value(convolution).contiguous(memory_format=layout)
-            result.meta.update({"val": example, graphs.PLACED: True})
-            # A copy restores the layout that eager has, in case this is one of the outputs.
-            if bias is None:
-                result = self.tracer.add(convolution, aten.clone.default, result)
-            else:
-                bias = self.tracer.add(
-                    convolution, aten.reshape.default, bias, [-1, *[1] * (rank - 2)]
-                )
-                result = self.tracer.add(convolution, aten.add.Tensor, result, bias)
-            result.meta["val"] = graphs.value(convolution)
-        convolution.replace_all_uses_with(result)
-
     def fuse(self, linear: Node, gelu: Node) -> None:
         with self.graph.inserting_before(gelu):
             node = self.graph.call_function(LINEAR_GELU, tuple(graphs.arguments(linear).values()))
@@ -225,11 +198,6 @@ class _Editor:
     def make_input_dense(self, matmul: Node) -> None:
         """Have the engine write a matmul's input contiguously, which saves PyTorch a copy."""
         x: Any = matmul.args[1 if matmul.target is aten.addmm.default else 0]
-        with self.tracer.unguarded():
-            is_dense = graphs.value(x).is_contiguous()
-        if not is_dense and graphs.PLACED not in graphs.before_views(x).meta:
+        if graphs.PLACED not in graphs.before_views(x).meta:
             with self.graph.inserting_before(matmul):
-                dense = self.tracer.add(
-                    x, aten.clone.default, x, memory_format=torch.contiguous_format
-                )
-            matmul.replace_input_with(x, dense)
+                matmul.replace_input_with(x, self.tracer.dense(x))

@@ -1,6 +1,7 @@
 """Compiles a program: once, or repeatedly where an option asks for a search."""
 
 import dataclasses
+import gc
 
 import torch
 
@@ -23,9 +24,12 @@ def compile_program(
     runtime_cache: RuntimeCache | None = None,
 ) -> CompiledModule:
     try:
-        return _compile(program, settings, data, runtime_cache)
+        module = _compile(program, settings, data, runtime_cache)
     except torch.OutOfMemoryError as error:
         raise out_of_memory("compiling", error) from None
+    if settings.placement == "measured" or module.graph.find_nodes(op="get_attr"):
+        gc.collect()  # graphs have cycles, and those that we are done with hold merged weights
+    return module
 
 
 def _compile(

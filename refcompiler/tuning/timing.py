@@ -1,5 +1,6 @@
 """Times work on a GPU, and only while nothing else is using it."""
 
+import itertools
 import os
 import statistics
 import tempfile
@@ -16,7 +17,7 @@ from refcompiler.runtime.cuda_graphs import CudaGraphCache
 Result = TypeVar("Result")
 
 # Functions are timed in alternating turns. A turn ends after `_CALLS` calls or `_SECONDS`.
-_TURNS, _CALLS, _SECONDS = 5, 10, 0.05
+_TURNS, _CALLS, _SECONDS = 8, 5, 0.05
 _WARM_CALLS = 3  # the second call captures a CUDA graph
 _TRIES, _PAUSE = 20, 1.0  # for a busy GPU
 # A GPU takes turns between processes, so that some probes last much longer than the quickest.
@@ -28,23 +29,22 @@ class BusyGpu(RuntimeError):
 
 
 def seconds(functions: Sequence[Callable[[], Any]]) -> list[float]:
-    """Each function's median time, with calls queued on the current stream."""
-
-    def turn(function: Callable[[], Any], calls: int) -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        function()  # it keeps the GPU busy while the host queues the first call that counts
-        start.record()
-        for _ in range(calls):
-            function()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end) / 1e3 / calls
-
+    """Each function's shortest time on the GPU. Other work can only make a call longer."""
     for function in [*functions] * _WARM_CALLS:
         function()
-    counts = [max(1, min(_CALLS, int(_SECONDS / max(turn(x, 1), 1e-6)))) for x in functions]
-    turns = [list(map(turn, functions, counts)) for _ in range(_TURNS)]
-    return list(map(statistics.median, zip(*turns, strict=True)))
+    counts = [max(1, min(_CALLS, int(_SECONDS / max(*_times(x, 1), 1e-6)))) for x in functions]
+    turns = [list(map(min, map(_times, functions, counts))) for _ in range(_TURNS)]
+    return list(map(min, zip(*turns, strict=True)))
+
+
+def _times(function: Callable[[], Any], calls: int) -> list[float]:
+    """The calls are queued, behind one that is not timed."""
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(calls + 1)]
+    for event in events:
+        function()
+        event.record()
+    events[-1].synchronize()
+    return [start.elapsed_time(end) / 1e3 for start, end in itertools.pairwise(events)]
 
 
 def replayed_seconds(function: Callable[[], Any], device: torch.device) -> float:
@@ -68,10 +68,5 @@ def while_quiet(measure: Callable[[], Result], device: torch.device) -> Result:
 
 def _is_busy(device: torch.device) -> bool:
     square = torch.ones(4096, 4096, dtype=torch.float16, device=device)
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(40)]
-    for event in events:
-        square @ square
-        event.record()
-    events[-1].synchronize()
-    times = list(map(torch.cuda.Event.elapsed_time, events[7:-1], events[8:]))
+    times = _times(lambda: square @ square, 40)[8:]  # the first ones wait for the host
     return statistics.mean(times) > _BUSY * min(times)

@@ -63,7 +63,10 @@ def test_a_plain_engine_has_just_the_profiles_that_were_named(monkeypatch):
         ({"profiles": [{"min": (1,), "opt": (1,), "max": (1,)}]}, "each with the keys"),
         ({"profiles": profiles((1, 2, 3)).profiles, "shape": (2, 8)}, "not both"),
         ({"profiles": [{"min_shape": (3,), "opt_shape": (2,), "max_shape": (4,)}]}, "min <= opt"),
-        ({"profiles": profiles((1, 2, 3)).profiles + profiles((1, 2, 3), rest=()).profiles}, "rank"),
+        (
+            {"profiles": profiles((1, 2, 3)).profiles + profiles((1, 2, 3), rest=()).profiles},
+            "rank",
+        ),
     ],
 )
 def test_bad_profiles_are_refused(arguments, message):
@@ -88,7 +91,9 @@ class Counting(nn.Module):
 def test_warming_up_runs_each_named_shape_and_changes_nothing(monkeypatch):
     module, sizes = build(Counting(), profiles((1, 2, 4), (8, 16, 32))), []
     run = module.runner.compute
-    monkeypatch.setattr(module.runner, "compute", lambda x, key: sizes.append(len(x[0])) or run(x, key))
+    monkeypatch.setattr(
+        module.runner, "compute", lambda x, key: sizes.append(len(x[0])) or run(x, key)
+    )
     warm_up(module)
     warm_up(module, x := torch.zeros(3, 8, device=DEVICE))
     warm_up(module, Input((5, 8)))

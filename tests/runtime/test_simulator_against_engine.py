@@ -53,6 +53,13 @@ def deconvolution(net, x):
     return result.to(kernel.dtype)
 
 
+def kv_cache_update(net, cache, rows, starts):
+    net.written[cache] = net.layer(
+        "kv_cache_update", cache, rows, starts, net.trt.KVCacheMode.LINEAR
+    )
+    return net.written[cache]
+
+
 def ranking(op, output):
     def write(net, x):
         layer = net.add("topk", x, getattr(net.trt.TopKOperation, op), 4, 1 << (x.rank - 1))
@@ -259,6 +266,13 @@ EXACT_PROBES = {
         [WHOLE, torch.tensor([[3], [0]]), DIVISORS[-2:]],
         torch.tensor([3, -7, 7, -2, 2**53 + 1]),
     ),
+    "kv_cache_update": (
+        kv_cache_update,
+        [X.clone(), Y[:, :, :2], torch.tensor([4, 0]).int()],
+        torch.stack(
+            [X[0].slice_scatter(Y[0, :, :2], 1, 4), X[1].slice_scatter(Y[1, :, :2], 1, 0, 2)]
+        ),
+    ),
     "cast-to-bool": (
         lambda net, x: x.to(torch.bool),
         [SPECIAL],
@@ -344,10 +358,13 @@ def translated(write, inputs, gpu):
         values.append(
             Value(net, net.definition.add_input(f"x{index}", loaded.dtypes[x.dtype], x.shape))
         )
-    result = net.layer("identity", write(net, *values))
+    result = write(net, *values)
+    result = result if net.written else net.layer("identity", result)
     result.tensor.name = "result"
     net.definition.mark_output(result.tensor)
-    outputs = [OutputBinding("result", result.dtype, result.dtype, None)]
+    outputs = [
+        OutputBinding("result", result.dtype, result.dtype, None, 0 if net.written else None)
+    ]
     return Translation(net, Bindings(bindings, outputs, is_dynamic=False))
 
 

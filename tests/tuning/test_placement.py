@@ -189,6 +189,17 @@ def test_each_group_is_placed_by_itself_and_timed_once(clock, tmp_path):
     assert_close_at_tf32(loaded(x), model(x))
 
 
+@pytest.mark.parametrize(("passes", "is_drawn"), [(1e-6, False), (2e-5, True)])
+def test_attention_follows_its_projections_if_staying_would_cost_more(
+    clock, monkeypatch, passes, is_drawn
+):
+    def time_alone(nodes, *_):
+        return (1.2e-4, passes) if str(nodes[0].target) == ATTEND else (1e-6, 0)
+
+    monkeypatch.setattr(op_times, "_time_alone", time_alone)
+    assert (ATTEND in fallbacks(build(*shared(), placement="measured"))) == is_drawn
+
+
 def test_a_layer_that_only_adds_a_bias_does_not_count_for_the_matmul(clock, monkeypatch):
     layers = [(f"[linear/1]{translate.PRODUCT}", 3e-5), ("[linear/2][gelu/3]", 6e-5)]
     layers += [(f"[linear_1/4]{translate.PRODUCT}[gelu/5]", 5e-5), ("[linear_1/6]", 1e-5)]
@@ -235,7 +246,7 @@ def test_a_convolution_is_passed_channels_last_both_ways(clock, batch):
     model = nn.Sequential(nn.Conv2d(3, 8, 1), depthwise[0], nn.ReLU(), depthwise[1]).to(DEVICE)
     x = torch.randn(2, 3, 9, 11, device=DEVICE)
     compiled = build(model, x if batch == 2 else ranged(1, 2, 4, 3, 9, 11), placement="measured")
-    assert fallbacks(compiled) == ["aten.convolution.default"] * 2
+    assert fallbacks(compiled).count("aten.convolution.default") == 2
     _, *later = (x for x in compiled.children() if hasattr(x, "bindings"))
     passed = []
     for segment in later:
@@ -243,8 +254,18 @@ def test_a_convolution_is_passed_channels_last_both_ways(clock, batch):
     assert_close_at_tf32(compiled(x), model(x))
     assert compiled(x).stride() == model(x).stride()
     for segment, args in passed[:2]:
-        assert args[0].is_contiguous(memory_format=torch.channels_last)
+        assert args[0].shape[-1] == 8  # the channels
         assert segment.bind(args)[0].data_ptr() == args[0].data_ptr()
+
+
+@pytest.mark.parametrize("faster", ["convolution", r", 1, 7, 7\]|linear", r", 1, 1\]", r", 3, 3\]"])
+@pytest.mark.parametrize("make", [lambda: zoo.ConvNeXt((2, 1), 16), lambda: zoo.ResNet((1, 1), 8)])
+def test_any_convolutions_of_a_network_can_move(clock, make, faster):
+    clock.faster, model = faster, nn.Sequential(*list(make())[:-3]).eval().to(DEVICE)
+    x = torch.randn(2, 3, 32, 48, device=DEVICE)
+    got, wanted = build(model, x, placement="measured")(x), model(x)
+    assert (got - wanted).norm() < 3e-3 * wanted.norm()
+    assert got.stride() == build(model, x)(x).stride()
 
 
 def test_pytorch_writes_a_cache_in_place_at_any_positions(clock):
