@@ -14,7 +14,7 @@ from refcompiler import support
 from refcompiler.autocast import casting, planning
 from refcompiler.calibration.batches import Data
 from refcompiler.errors import UnsupportedError
-from refcompiler.ir import graphs, in_place
+from refcompiler.ir import graphs
 from refcompiler.ir.functional import FunctionalGraph
 from refcompiler.ir.precision_report import PrecisionReport
 from refcompiler.ir.program import Program, warn_of_training, weight_shapes
@@ -26,6 +26,7 @@ from refcompiler.lowering import (
     caches,
     complex_numbers,
     counts,
+    decoders,
     epilogue,
     folding,
     functionalization,
@@ -186,10 +187,10 @@ def share_weights(c: Compilation) -> None:
     """A decoder is compiled several times over, for its prompt and for each kind of step."""
     is_wanted = c.settings.share_weights
     if is_wanted is None:
-        is_wanted = not c.settings.enable_weight_streaming and matmuls.is_decoder(c.graph)
+        is_wanted = not c.settings.enable_weight_streaming and decoders.is_decoder(c.graph)
     if is_wanted:
         matmuls.merge_siblings(c.graph, c.tracer, c.settings)
-        matmuls.mark_shared(c.graph, c.tracer)
+        decoders.mark_shared(c.graph, c.tracer)
 
 
 def lower_bodies(c: Compilation) -> None:
@@ -263,19 +264,19 @@ def warn_of_no_engine(c: Compilation) -> None:
 def make_module(c: Compilation) -> None:
     assembly.prepare_for_pytorch(c.partitioned)
     program = c.program
-    inputs = graphs.placeholders(c.graph)[: len(program.signature.specs)]
-    written = [index for index, x in enumerate(inputs) if in_place.written_dim(x) is not None]
+    count = len(program.signature.specs)
+    resident = [index for index in decoders.cache_inputs(c.graph) if index < count]
     convention = CallingConvention(
         signature=program.signature,
         call=program.call,
         out_spec=program.out_spec,
         epilogue=c.epilogue,
         state=c.state,
-        mutated=[index for index in c.functional.updated if index < len(program.signature.specs)],
+        mutated=[index for index in c.functional.updated if index < count],
         is_capturable=is_capturable(c.graph, program.device),
         weight_shapes=c.weight_shapes,
         buffers=c.functional.buffers,
-        resident=tuple(sorted({*program.resident, *written})),
+        resident=tuple(sorted({*program.resident, *resident})),
     )
     c.module = CompiledModule(convention, c.partitioned, c.summary, c.precisions, c.settings)
     c.module.trained_weight = program.trained_weight

@@ -64,6 +64,8 @@ def is_empty(tensor: torch.Tensor) -> bool:
 
 def same_size(left: Any, right: Any) -> bool:
     """Whether two sizes are equal for every input."""
+    if type(left) is type(right) is int:  # much faster than through SymPy
+        return left == right
     return bool(expression(left) == expression(right))
 
 

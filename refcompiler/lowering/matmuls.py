@@ -1,7 +1,6 @@
-"""Merges linear layers that read one tensor, and takes a decoder's weights out of its engines."""
+"""Merges the linear layers that read one tensor."""
 
 import collections
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,18 +11,8 @@ from refcompiler.ir import graphs, ops
 from refcompiler.ir.ops import aten
 from refcompiler.lowering.subgraphs import SubgraphTracer
 from refcompiler.options.settings import Settings
-from refcompiler.support.registry import FLOATS
 
 ALIGNED = 8  # fast kernels read this many elements at a time
-_MIN_SHARED = 1 << 12  # elements; a smaller weight is not worth an input
-_TAKE_WEIGHTS = ops.family("addmm embedding linear matmul mm")
-_ATTENDING = ops.family(
-    """
-    bmm matmul scaled_dot_product_attention _scaled_dot_product_cudnn_attention
-    _scaled_dot_product_efficient_attention _scaled_dot_product_flash_attention
-    _scaled_dot_product_flash_attention_for_cpu
-    """
-)
 
 
 def merge_siblings(graph: Graph, tracer: SubgraphTracer, settings: Settings) -> None:
@@ -69,34 +58,3 @@ def _joined(layers: list[Node]) -> list[torch.Tensor]:
     if all(bias is None for _, bias in pairs):
         return [weight]
     return [weight, torch.cat([w.new_zeros(len(w)) if b is None else b for w, b in pairs])]
-
-
-def is_decoder(graph: Graph) -> bool:
-    """Whether it returns or stores a tensor that it also attends to, as a KV cache is."""
-
-    def through_views(node: Node) -> Iterator[Node]:
-        yield node
-        for user in node.users:
-            if graphs.only_rearranges(user):
-                yield from through_views(user)
-
-    results = map(graphs.before_views, graph.output_node().all_input_nodes)
-    return any(
-        user.target in _ATTENDING and view is user.args[1]
-        for result in results
-        for view in through_views(result)
-        for user in view.users
-    )
-
-
-def mark_shared(graph: Graph, tracer: SubgraphTracer) -> None:
-    """Mark the large weights of matmuls and embeddings, which engines then take as inputs."""
-    for node in graph.find_nodes(op="get_attr"):
-        weight = graphs.constant_of(node)
-        if weight is None or weight.dim() != 2 or weight.numel() < _MIN_SHARED:
-            continue
-        is_read_whole = all(user.target in _TAKE_WEIGHTS for user in node.users)
-        if is_read_whole and weight.dtype in FLOATS:
-            node.meta[graphs.ATTRIBUTE] = weight = weight.contiguous()
-            node.meta["val"] = tracer.fake_mode.from_tensor(weight, static_shapes=True)
-            node.meta[graphs.SHARED] = True

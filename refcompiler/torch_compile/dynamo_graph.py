@@ -16,7 +16,7 @@ from refcompiler.ir import graphs, recurrence, symbols
 from refcompiler.ir.program import Program, flatten
 from refcompiler.ir.signature import InputSpec, Signature
 from refcompiler.ir.symbols import Range
-from refcompiler.lowering import matmuls
+from refcompiler.lowering import decoders
 from refcompiler.torch_compat import (
     FakeTensor,
     FakeTensorMode,
@@ -194,7 +194,7 @@ def _cache_lengths(
 ) -> set[sympy.Symbol]:
     """The sizes that grow with each token: those of a decoder's cache, and its mask's, one more."""
     lengths = {hints[s] for s in symbols.symbols_in([x.shape[2] for x in inputs if x.dim() == 4])}
-    if not lengths or not matmuls.is_decoder(graph):
+    if not lengths or not decoders.is_decoder(graph):
         return set()
     batches = symbols.symbols_in([x.shape[:1] for x in inputs if x.dim() > 1])
     return {s for s, hint in hints.items() if lengths & {hint, hint - 1}} - batches

@@ -57,6 +57,7 @@ def apply(c: pipeline.Compilation, nodes: Sequence[Node]) -> bool:
                 editor.fuse(node, gelu)
     graphs.remove_dead_code(graph)
     _place_views(graph)
+    editor.pass_contiguously(c.settings)
     if any(node.target is _CONVOLVE for node in nodes):
         channels_last.rewrite(graph, c.tracer, c.settings)
         folding.fold_constants(graph)
@@ -151,6 +152,15 @@ class _Editor:
         self.graph, self.tracer = graph, tracer
         self._constant = functools.partial(tracer.constant, graph)
         self.masks: dict[tuple[Node, torch.dtype], Node] = {}
+
+    def pass_contiguously(self, settings: Settings) -> None:
+        """An engine reads contiguous tensors, so what only engines read is written that way."""
+        for node in self.graph.nodes:
+            if node.op == "call_function" and isinstance(graphs.value(node), torch.Tensor):
+                both = (node, *node.users)
+                if not any(graphs.PLACED in x.meta or support.refusal(x, settings) for x in both):
+                    with self.tracer.unguarded():
+                        node.meta["val"] = graphs.value(node).contiguous()
 
     def fuse(self, linear: Node, gelu: Node) -> None:
         with self.graph.inserting_before(gelu):

@@ -66,12 +66,18 @@ def test_generate_runs_on_engines(name, cache):
     compiled = refcompiler.compile(model, "torch_compile", pass_through_build_failures=True)
     assert_generates(compiled, model, prompt, cache)
     graphs = controls.compiled_modules(compiled)
-    assert all(graph.summary.segments and not graph.summary.fallbacks for graph in graphs)
+    # A static cache's counters start on the CPU, and PyTorch moves them.
+    left = {(op, why) for graph in graphs for op, _, why in graph.summary.fallbacks}
+    assert {op for op, _ in left} <= {"aten.to.dtype_layout", "aten._to_copy.default"}, left
     assert_generates(compiled, model, prompt, cache)
     assert controls.compiled_modules(compiled) == graphs
     assert 2 <= len(graphs) <= 4
     if cache == "static":
-        assert "write_rows" in refcompiler.explain(compiled)
+        step = graphs[-1].convention
+        caches = [
+            i for i, x in enumerate(step.signature.specs) if len(x.sizes) == 4 and x.sizes[1] > 1
+        ]
+        assert set() < set(caches) <= set(step.resident)
     with torch.profiler.profile() as profile:
         compiled.generate(**prompt, max_new_tokens=5, cache_implementation=cache)
     assert not {event.name for event in profile.events()} & {"aten::linear", "aten::addmm"}

@@ -1,11 +1,11 @@
 """Measured placement: what it hands to PyTorch, and which candidate it keeps."""
 
-import contextlib
 import math
 import re
 import subprocess
 import sys
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -268,6 +268,20 @@ def test_any_convolutions_of_a_network_can_move(clock, make, faster):
     assert got.stride() == build(model, x)(x).stride()
 
 
+def test_a_transposed_residual_passes_between_engines_without_a_copy(clock):
+    model = zoo.WhisperEncoder(8, 32, 2, 2).eval().to(DEVICE)
+    compiled = build(model, x := torch.randn(1, 80, 16, device=DEVICE), placement="measured")
+    copied = []
+
+    def note(segment, args):
+        copied.extend(x.shape for x in args if not x.is_contiguous())
+
+    for name in compiled.summary.segments:
+        getattr(compiled, name).register_forward_pre_hook(note)
+    assert_close_at_tf32(compiled(x), model(x))
+    assert not copied
+
+
 def test_pytorch_writes_a_cache_in_place_at_any_positions(clock):
     def step(cache, x, positions):
         cache[:, positions] = x.sin()
@@ -286,7 +300,7 @@ def test_pytorch_writes_a_cache_in_place_at_any_positions(clock):
 
 def test_a_busy_gpu_is_waited_for_and_then_reported(monkeypatch):
     answers, measured = iter([True, False, True, False, False]), iter("ab")
-    monkeypatch.setattr(torch.cuda, "device", lambda _: contextlib.nullcontext())
+    monkeypatch.setattr(timing, "torch", mock.MagicMock())
     monkeypatch.setattr(timing, "_PAUSE", 0)
     monkeypatch.setattr(timing, "_is_busy", lambda _: next(answers, True))
     assert timing.while_quiet(lambda: next(measured), None) == "b"
