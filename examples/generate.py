@@ -55,6 +55,7 @@ exported = refcompiler.compile(Decoder(model, prompt[:, :1]).eval(), inputs=[len
 with tempfile.TemporaryDirectory() as folder:
     refcompiler.save(exported, Path(folder, "decoder.rcm"))
     loaded = refcompiler.load(Path(folder, "decoder.rcm"))
+print(refcompiler.explain(loaded).splitlines()[1])
 refcompiler.runtime.warm_up(loaded)
 for _ in range(2):
     tokens = generate(loaded, prompt)

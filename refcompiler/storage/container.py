@@ -13,7 +13,7 @@ import safetensors.numpy
 from refcompiler.errors import StorageError
 from refcompiler.files import replacing
 
-VERSION = 1
+VERSION = 2  # it only adds to version 1, so one reader serves both
 
 
 class Blobs:
@@ -92,6 +92,7 @@ def _manifest(metadata: dict[str, str], kind: str) -> str:
             f"it has format version {version}, and this release reads up to {VERSION}; "
             "upgrade refcompiler"
         )
-    if version != str(VERSION) or digest(text.encode()) != metadata.get("sha256"):
+    is_known = version in map(str, range(1, VERSION + 1))
+    if not is_known or digest(text.encode()) != metadata.get("sha256"):
         raise ValueError("it is damaged: its manifest fails its checksum")
     return text

@@ -81,8 +81,8 @@ FOREIGN = {
         {"weight": torch.ones(1)}, path
     ),
     "refcompiler did not write it": lambda path: path.write_text("a letter to a friend"),
-    "version 2, and this release reads up to 1": lambda path: path.write_bytes(
-        WHOLE.replace(b'"version":"1"', b'"version":"2"')
+    "version 3, and this release reads up to 2": lambda path: path.write_bytes(
+        WHOLE.replace(b'"version":"1"', b'"version":"3"')
     ),
 }
 
