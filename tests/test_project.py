@@ -7,13 +7,15 @@ import sys
 from pathlib import Path
 
 import pytest
-from importlinter.cli import lint_imports
 
 ROOT = Path(__file__).parents[1]
 
 
 def test_a_layer_imports_only_those_below_it():
-    assert lint_imports(str(ROOT / "pyproject.toml"), no_cache=True) == 0
+    # In a process of its own, since it disables every logger that exists.
+    script = "import importlinter.cli as cli; exit(cli.lint_imports(no_cache=True))"
+    run = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert (run.returncode, "0 broken" in run.stdout) == (0, True), run.stdout + run.stderr
 
 
 def test_the_wheel_lists_every_package():

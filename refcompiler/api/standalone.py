@@ -23,7 +23,13 @@ from refcompiler.options.settings import Settings, calibration_loader
 from refcompiler.support.registry import network_dtype
 from refcompiler.tuning import variant_search
 
-_FOR_MODULES = ("autocast_tolerance", "dryrun", "cache_built_engines", "reuse_cached_engines")
+_FOR_MODULES = (
+    "share_weights",
+    "autocast_tolerance",
+    "dryrun",
+    "cache_built_engines",
+    "reuse_cached_engines",
+)
 
 
 @boundary("building the engine")
