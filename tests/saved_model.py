@@ -64,3 +64,17 @@ def assert_runs_like(loaded, model, device):
         torch.testing.assert_close((actual, given), (expected, args), rtol=1e-2, atol=1e-2)
         assert torch.equal(actual["scores"].row, actual["all"][0][0])
         assert actual["scores"].row.data_ptr() == actual["all"][0].data_ptr()
+
+
+class Decoder(nn.Module):
+    """The model of `fixtures/version-2.rcm.xz`, which has two profiles and writes in place."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("cache", torch.zeros(8, 2))
+        self.register_buffer("length", torch.tensor(0))
+
+    def forward(self, x):
+        self.cache.index_copy_(0, self.length + torch.arange(x.shape[0], device=x.device), x)
+        self.length += x.shape[0]
+        return self.cache * 2

@@ -89,7 +89,7 @@ def profile(
     if type(runs) is not int or runs < 1:
         raise OptionError(f"runs must be an integer of 1 or more, not {runs!r}")
     args, kwargs = records.restored(tracing.gather_examples(inputs, None, kwarg_inputs) or ((), {}))
-    segments = controls.segments_of(compiled)
+    segments = controls.segments_run_by(compiled)
     timers = [_Timed(x, x.engine, runs) for x in segments if isinstance(x.engine, Engine)]
     if not timers:
         cause = "runs on the simulator" if segments else "has none, or compiles on its first call"

@@ -24,7 +24,7 @@ def compiled_modules(model: Any) -> list[CompiledModule]:
     return [x for x in dict.fromkeys(found) if isinstance(x, CompiledModule)]
 
 
-def segments_of(model: Any) -> list[Segment]:
+def segments_run_by(model: Any) -> list[Segment]:
     parts = [part for module in compiled_modules(model) for part in module.modules()]
     return [part for part in dict.fromkeys(parts) if isinstance(part, Segment)]
 
@@ -80,7 +80,7 @@ class weight_streaming:
 
     @property
     def _engines(self) -> list[Engine]:
-        engines = [segment.engine for segment in segments_of(self._module)]
+        engines = [segment.engine for segment in segments_run_by(self._module)]
         return [x for x in engines if isinstance(x, Engine) and x.streamable_size]
 
     @property

@@ -102,19 +102,12 @@ def _share_out(
 ) -> None:
     """Add each layer's time to the groups whose work it does."""
     owners = collections.defaultdict(list)
-    absorbed = set()
     for node in group_of:
-        taken = [placement_rewrites.fused_gelu(node, gelu)]
-        absorbed.update(taken)
-        names = node.meta.get(graphs.MERGED) or map(
-            graphs.origin_name, filter(None, [node, *taken])
-        )
-        for name in names:
+        parts = filter(None, [node, placement_rewrites.fused_gelu(node, gelu)])
+        for name in node.meta.get(graphs.MERGED) or map(graphs.origin_name, parts):
             owners[name].append(node)
-    computing = (
-        x for x in graph.nodes if x.op == "call_function" and not graphs.only_rearranges(x)
-    )
-    others = set(map(graphs.origin_name, computing)) - owners.keys()
+    calls = (x for x in graph.nodes if x.op == "call_function")
+    others = {graphs.origin_name(x) for x in calls if not graphs.only_rearranges(x)} - owners.keys()
     for metadata, time in layers:
         names = translate.nodes_named_in(metadata)
         nodes = list(dict.fromkeys(node for name in names for node in owners.get(name, ())))
@@ -138,10 +131,8 @@ def _time_alone(
             return node
         if (weight := graphs.constant_of(node)) is None and position not in made:
             dtype, shape = _describe(node, sizes)
-            is_mask = dtype == torch.bool  # it will be made additive, once for all layers
-            made[position] = torch.rand(shape, device=device).to(
-                example.dtype if is_mask else dtype
-            )
+            dtype = example.dtype if dtype == torch.bool else dtype  # a mask will be additive
+            made[position] = torch.rand(shape, device=device, dtype=dtype)
         x = made[position] if weight is None else weight
         return channels_last.laid_out(x) if nodes[0].target is aten.convolution.default else x
 

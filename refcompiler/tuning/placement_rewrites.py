@@ -155,12 +155,13 @@ class _Editor:
 
     def pass_contiguously(self, settings: Settings) -> None:
         """An engine reads contiguous tensors, so what only engines read is written that way."""
-        for node in self.graph.nodes:
-            if node.op == "call_function" and isinstance(graphs.value(node), torch.Tensor):
-                both = (node, *node.users)
+        with self.tracer.unguarded():
+            for node in self.graph.nodes:
+                example, both = graphs.value(node), (node, *node.users)
+                if getattr(example, "layout", None) != torch.strided or example.is_contiguous():
+                    continue
                 if not any(graphs.PLACED in x.meta or support.refusal(x, settings) for x in both):
-                    with self.tracer.unguarded():
-                        node.meta["val"] = graphs.value(node).contiguous()
+                    node.meta["val"] = example.contiguous()
 
     def fuse(self, linear: Node, gelu: Node) -> None:
         with self.graph.inserting_before(gelu):

@@ -102,7 +102,7 @@ def test_a_mutable_module_follows_its_model(tmp_path):
     MutableTorchTensorRTModule.save(mutable, tmp_path / "saved")
     loaded = MutableTorchTensorRTModule.load(tmp_path / "saved")
     assert_close_at_tf32(loaded(x), model(x))
-    assert controls.segments_of(loaded)
+    assert controls.segments_run_by(loaded)
 
 
 def test_a_mutable_module_builds_once_for_an_expected_range():
@@ -110,7 +110,7 @@ def test_a_mutable_module_builds_once_for_an_expected_range():
     mutable.set_expected_dynamic_shape_range((), {"x": {0: torch.export.Dim("n", max=40)}})
     for count, engines in [(2, 1), (40, 1), (1, 2), (41, 3)]:
         assert_close_at_tf32(mutable(x=(x := rows(count))), model(x))
-        assert len(controls.segments_of(mutable)) == engines
+        assert len(controls.segments_run_by(mutable)) == engines
 
 
 def test_the_mode_keeps_a_cache_from_capturing(monkeypatch):

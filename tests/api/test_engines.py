@@ -115,7 +115,7 @@ def test_time_is_traced_through_fusions_to_source_lines(ir):
     compiled(X)
     with pytest.raises(RefCompilerError, match="runs on the simulator"):
         refcompiler.profile(compiled, [X])
-    [segment] = controls.segments_of(compiled)
+    [segment] = controls.segments_run_by(compiled)
     # The built engine lists each of its kernels' metadata, as an inspector would on a GPU.
     listed = re.findall(r'layers="([^"]+)"', bytes(segment.engine.serialize()).decode("latin-1"))
     feed = [("matmul", listed[0], 2.0), ("rest", listed[-1], 1.0), ("move", "", 0.5)]

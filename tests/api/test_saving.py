@@ -71,6 +71,15 @@ def test_a_version_1_file_loads(path):
     assert "Autocast: " in refcompiler.explain(loaded)
 
 
+def test_a_version_2_file_loads(path):
+    warnings.filterwarnings("ignore", ".*builds them again")
+    path.write_bytes(saved_model.stored(2))
+    loaded, model = refcompiler.load(path), saved_model.Decoder().to(DEVICE)
+    for x in torch.randn(8, 2, device=DEVICE).split([4, 1, 3]):
+        assert torch.equal(loaded(x), model(x))
+    assert (loaded.length, len(loaded.convention.signature.profiles)) == (8, 2)
+
+
 def test_it_loads_in_a_new_process_without_the_models_source(path):
     refcompiler.save(saved_model.compile_model(DEVICE), path)
     args, keywords = saved_model.call(3, DEVICE)

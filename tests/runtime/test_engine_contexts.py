@@ -139,7 +139,7 @@ def test_a_budget_is_shared_out_and_restored_with_no_context_alive():
     rigs = [Rig(is_dynamic=True, streamable=size) for size in (100, 301)]
     options = {"torch_executed_ops": "aten.cos", "enable_weight_streaming": True}
     module = build(lambda x: x.sin().cos().exp(), torch.ones(2), device="cpu", **options)
-    for segment, rig in zip(controls.segments_of(module), rigs, strict=True):
+    for segment, rig in zip(controls.segments_run_by(module), rigs, strict=True):
         segment.engine = rig.engine
     rig.run(2, 3)
     assert rig.shapes_set() == [[2, 3]]
