@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,10 +11,12 @@ from torch import nn
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule
 
+from refcompiler import torch_compat
 from refcompiler.errors import InputError, OptionError, warn
 from refcompiler.export import ranges, tracing, unlifting
+from refcompiler.export.attributes import Snapshot
 from refcompiler.ir import graphs, symbols
-from refcompiler.ir.program import PASSED_ON, Program, fake_mode_of, flatten, move
+from refcompiler.ir.program import PASSED_ON, WEIGHT_NAME, Program, fake_mode_of, flatten, move
 from refcompiler.ir.signature import CallStructure, InputSpec, Signature
 from refcompiler.ir.symbols import Range
 from refcompiler.options.inputs import Input
@@ -58,6 +61,7 @@ def program_of(
     """The model's exported program, with what only the model itself can tell."""
     program = _from_unlifted(unlifting.from_program(exported), examples, device)
     assert program.call is not None
+    _name_constants(program.graph, model)
     trained = [name for name, x in model.named_parameters() if x.requires_grad and model.training]
     defaults = {
         name: parameter.default
@@ -70,6 +74,18 @@ def program_of(
         trained_weight=next(iter(trained), None),
         attributes={name: getattr(model, name) for name in PASSED_ON if hasattr(model, name)},
     )
+
+
+def _name_constants(graph: Graph, model: nn.Module) -> None:
+    """Export makes up a name for a tensor that the model keeps in a list or in another object."""
+    unnamed = [x for x in graph.nodes if "lifted_tensor" in x.meta.get(WEIGHT_NAME, "")]
+    for name, x in reversed(Snapshot(self=model).values.items()) if unnamed else ():
+        if name.startswith("self.") and torch.is_tensor(x) and x.layout == torch.strided:
+            for node in unnamed:
+                if torch_compat.is_alias(held := node.meta[graphs.ATTRIBUTE], x) and held.is_set_to(
+                    x
+                ):
+                    node.meta[WEIGHT_NAME] = re.sub(r"\['?(.*?)'?\]", r".\1", name[len("self.") :])
 
 
 def _from_unlifted(

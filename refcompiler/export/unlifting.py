@@ -36,16 +36,12 @@ def from_program(program: ExportedProgram) -> Unlifted:
     if not (is_plain and call and call.forward_arg_names):
         return from_module(program.module(check_guards=False))
     weights = {**program.constants, **program.state_dict}
-    # A buffer that the model reads through another object, such as a cache, has a made-up name.
-    buffers = [x.target for x in specs.input_specs if x.kind is InputKind.BUFFER]
-    names = {id(weights[name]): name for name in buffers}
     graph = graphs.from_module(program.graph_module)
     for node, spec in zip(graphs.placeholders(graph), specs.input_specs, strict=True):
         if spec.kind in _WEIGHTS:
             with graph.inserting_before(node):
                 weight = graphs.add_constant(graph, weights[spec.target], graphs.value(node))
-            other = spec.kind is InputKind.CONSTANT_TENSOR and names.get(id(weights[spec.target]))
-            weight.meta[WEIGHT_NAME] = other or spec.target
+            weight.meta[WEIGHT_NAME] = spec.target
             weight.meta[IN_STATE_DICT] = spec.target in program.state_dict
             node.replace_all_uses_with(weight)
             graph.erase_node(node)

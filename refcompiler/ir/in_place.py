@@ -24,7 +24,7 @@ def _write_rows(
     cache: torch.Tensor, rows: torch.Tensor, dim: int, index: torch.Tensor | None, start: int
 ) -> torch.Tensor:
     if index is None:
-        cache.narrow(dim, start, rows.shape[dim]).copy_(rows)
+        torch.ops.aten.slice(cache, dim, start, start + rows.shape[dim]).copy_(rows)
     else:
         torch.ops.aten.index_put_(cache, [*[None] * dim, index], rows)
     return cache

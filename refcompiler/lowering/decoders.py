@@ -1,6 +1,7 @@
 """Recognises a decoder by its KV cache, and finds the tensors that its engines must not copy."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from torch.fx import Graph, Node
 
@@ -10,6 +11,7 @@ from refcompiler.support.registry import FLOATS
 
 _MIN_SHARED = 1 << 12  # elements; a smaller weight is not worth an input
 _TAKE_WEIGHTS = ops.family("addmm embedding linear matmul mm")
+_WRITES = ops.family("index_put slice_scatter")
 _ATTENDING = ops.family(
     """
     bmm matmul scaled_dot_product_attention _scaled_dot_product_cudnn_attention
@@ -40,7 +42,8 @@ def is_decoder(graph: Graph) -> bool:
 def cache_inputs(graph: Graph) -> list[int]:
     """The positions of the inputs that are written in place, or that a decoder attends to."""
     attending = (node for node in graph.nodes if node.target in _ATTENDING)
-    operands = [graphs.before_views(x) for node in attending for x in node.args[1:3]]
+    operands: list[Any] = [graphs.before_views(x) for node in attending for x in node.args[1:3]]
+    operands += [x.args[0] for x in operands if x.target in _WRITES]
     attended = set(operands if is_decoder(graph) else ())
     inputs = enumerate(graphs.placeholders(graph))
     return [i for i, x in inputs if x in attended or in_place.written_dim(x) is not None]

@@ -1,5 +1,6 @@
 """Replaces in-place ops with functional ones, leaving every other node as it is."""
 
+import contextlib
 import functools
 from collections.abc import Hashable
 from typing import Any
@@ -32,6 +33,7 @@ _COMMON = ops.family(
     "add_ sub_ mul_ div_ relu_ silu_ hardswish_ hardsigmoid_ hardtanh_ leaky_relu_"
 )
 _ACCUMULATING = (aten.cumsum.out, aten.cumprod.out)
+_SLICE_ASSIGNMENT = ops.family("copy_ select slice")
 _REPOINTING = ops.family("set_ set_data")
 
 
@@ -247,7 +249,10 @@ class _Functionalizer:
 
         key = (bool(node.users), *(subgraphs.signature(step, inputs + steps) for step in steps))
         if key not in self.traces:
-            self.traces[key] = self.tracer.trace(replay, inputs, functionalize=True)
+            # `copy_` asks whether its target is contiguous, only to check that it has no overlap.
+            is_plain = all(step.target in _SLICE_ASSIGNMENT for step in steps)
+            with self.tracer.unguarded() if is_plain else contextlib.nullcontext():
+                self.traces[key] = self.tracer.trace(replay, inputs, functionalize=True)
         current = [self._current(source) for source in inputs]
         versions, self.copies[node] = graphs.inline(self.graph, self.traces[key], current, node)
         return versions

@@ -8,33 +8,50 @@ import torch
 from torch import nn
 
 from refcompiler.errors import OptionError, warn
+from refcompiler.ir.functional import BufferView
 
 
 class HasBuffers(nn.Module):
-    """Assigning to a buffer copies into it, since engines and CUDA graphs know it by address."""
+    """Assigning to a buffer gives the module a copy, and leaves the old tensor as it is."""
 
-    def add_state(self, path: str, tensor: torch.Tensor) -> None:
+    def __init__(self) -> None:
+        super().__init__()
+        self._places: dict[str, tuple[list[torch.Tensor], BufferView]] = {}
+
+    def add_state(self, path: str, state: list[torch.Tensor], view: BufferView) -> None:
         name, _, rest = path.partition(".")
         if rest:
-            self._modules.setdefault(name, Submodule()).add_state(rest, tensor)  # type: ignore[union-attr,operator]
+            inner: Any = self._modules.setdefault(name, Submodule())
+            inner.add_state(rest, state, view)
         else:
-            self._buffers[name] = tensor
+            self._buffers[name], self._places[name] = view.of(state), (state, view)
 
     def named_children(self) -> Iterator[tuple[str, nn.Module]]:
         return (pair for pair in super().named_children() if not isinstance(pair[1], Submodule))
 
+    def register_buffer(self, name: str, tensor: Any, persistent: bool = True) -> None:
+        if name not in self._places:
+            super().register_buffer(name, tensor, persistent)
+            return
+        state, view = self._places[name]
+        old = view.of(state)
+        if _kind(tensor) != _kind(old):
+            raise OptionError(f"the buffer {name} must stay {_kind(old)}, not {_kind(tensor)}")
+        with torch.inference_mode(False), torch.no_grad():
+            if view.layout:  # it must go on sharing its memory with other buffers
+                old.copy_(tensor)
+            elif tensor is not old:  # as it is after `module.count += 1`
+                self._buffers[name] = state[view.position] = torch.empty_like(old).copy_(tensor)
+
     def __setattr__(self, name: str, value: Any) -> None:
-        buffer = vars(self).get("_buffers", {}).get(name)
         if name in vars(self):  # the module's own attribute hides a buffer of that name
             vars(self)[name] = value
-        elif buffer is None:
+        elif name in vars(self).get("_places", ()):
+            self.register_buffer(name, value)
+        else:
             if torch.is_tensor(value):
                 warn(f"assigning to {name} changes no result: the model writes to no such buffer")
             super().__setattr__(name, value)
-        elif _kind(value) != _kind(buffer):
-            raise OptionError(f"the buffer {name} must stay {_kind(buffer)}, not {_kind(value)}")
-        else:
-            buffer.copy_(value.detach())
 
 
 class Submodule(HasBuffers):

@@ -53,7 +53,6 @@ class CompiledModule(HasBuffers):
         self._returns_one = convention.out_spec is not None and convention.out_spec.is_leaf()
         self.trained_weight: str | None = None
         self._has_warned = False
-        self._state_addresses = set(_addresses(convention.state))
         specs = enumerate(convention.signature.specs)
         self._only_read = [i for i, spec in specs if spec.dtype and i not in convention.mutated]
         self._checks_strides = any(spec.strides for spec in convention.signature.specs)
@@ -75,7 +74,7 @@ class CompiledModule(HasBuffers):
         is_replayed = isinstance(self.runner, runners.CudaGraphRunner)
         self.can_start_early = is_replayed and not summary.fallbacks and self.write_lock is None
         for name, view in convention.buffers.items() if shows_state else ():
-            self.add_state(name, view.of(convention.state))
+            self.add_state(name, convention.state, view)
 
     @property
     def body(self) -> GraphModule:
@@ -113,7 +112,8 @@ class CompiledModule(HasBuffers):
             raise InputError("a compiled module cannot run under vmap, grad or forward-mode AD")
         if torch.is_autocast_enabled(self._device_type):
             warn("torch.autocast around the call has no effect; compile with enable_autocast=True")
-        if self._state_addresses and not self._state_addresses.isdisjoint(_addresses(inputs)):
+        state = map(torch_compat.storage_address, convention.state)
+        if convention.state and not set(_addresses(inputs)).isdisjoint(state):
             raise InputError("an input shares memory with the module's own state; pass a copy")
         if convention.mutated and (pair := self.overlap(inputs)):
             written, other = (convention.signature.specs[index].name for index in pair)
@@ -192,7 +192,9 @@ class CompiledModule(HasBuffers):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledModule":
         """The copy has its own state and hooks. It shares the engines, which never change."""
-        twin = _with_state(self, copy.deepcopy(self.convention.state, memo))
+        with torch.inference_mode(False):  # so that the copy can be called outside that mode too
+            state = copy.deepcopy(self.convention.state, memo)
+        twin = _with_state(self, state)
         twin.hold(self._others)
         memo[id(self)] = twin
         for name in vars(self).keys() - (vars(twin).keys() - _MODULE_ATTRIBUTES):

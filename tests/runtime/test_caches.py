@@ -13,7 +13,7 @@ import refcompiler
 from refcompiler import Input
 from refcompiler.errors import OptionError
 
-from ..models import DEVICE, Function, needs_gpu
+from ..models import DEVICE, Function, build, needs_gpu
 
 WRITE = "refcompiler.write_rows.default"
 
@@ -262,3 +262,63 @@ def test_a_buffer_that_is_written_through_another_object_keeps_its_name():
     module = refcompiler.compile(Held(), inputs=[x], min_block_size=1)
     module(x)
     assert module.total.tolist() == [1, 1]
+
+
+def test_a_cache_in_a_list_or_a_dict_has_its_path_as_its_name():
+    class Listed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.past = [{"k": torch.zeros(2, device=DEVICE)} for _ in range(2)]
+
+        def forward(self, x):
+            return self.past[0]["k"].add_(x) + self.past[1]["k"].add_(x * 2)
+
+    x = torch.ones(2, device=DEVICE)
+    module = refcompiler.compile(Listed(), inputs=[x], min_block_size=1)
+    module(x)
+    assert [each["k"].tolist() for each in module.past] == [[1, 1], [2, 2]]
+
+
+@pytest.mark.parametrize("assign", [setattr, lambda m, *pair: m.register_buffer(*pair)])
+def test_a_cache_can_be_put_aside_and_brought_back(assign):
+    module = compiled(model := Decoder())
+    assert_follows(module, model, [2, 1, 1, 1])
+    parked, empty = [module.cache, model.cache], torch.zeros_like(model.cache)
+    for caches in ([empty, empty.clone()], parked):
+        for owner, cache in zip((module, model), caches, strict=True):
+            assign(owner, "cache", cache)
+        assert_follows(module, model, [1, 1, 1])
+    assert not empty.any()
+
+
+def test_a_cache_of_dynamic_length_stays_in_the_engine():
+    def lengths(low, high):
+        return Input(min_shape=(2, 2, low, 8), opt_shape=(2, 2, low, 8), max_shape=(2, 2, high, 8))
+
+    start, cache, x = torch.tensor(2, device=DEVICE), rows(9), rows(3)
+    module = build(step, lengths(6, 12), lengths(2, 4), start)
+    assert not module.summary.fallbacks
+    wanted = cache.clone()
+    torch.testing.assert_close((module(cache, x, start), cache), (step(wanted, x, start), wanted))
+
+
+def test_a_write_to_part_of_the_batch_at_a_changing_position():
+    def write(cache, x, start):
+        cache[:2, start : start + x.shape[1]] = x
+        return cache[:2, : start + x.shape[1]].sum(1)
+
+    module = refcompiler.compile(write, "torch_compile", min_block_size=1)
+    cache, wanted = torch.zeros(2, 3, 40, 8, device=DEVICE).unbind()
+    for length, start in [(3, 0), (1, 3), (1, 4), (5, 0), (7, 6), (40, 0)]:
+        x = torch.randn(2, length, 8, device=DEVICE)
+        torch.testing.assert_close(
+            (module(cache, x, start), cache), (write(wanted, x, start), wanted)
+        )
+
+
+def test_pytorch_writes_a_slice_in_place():
+    module = refcompiler.compile(
+        model := Decoder(IN_PLACE["slice"]), inputs=[rows(2)], min_block_size=99
+    )
+    assert WRITE in [op for op, _, _ in module.summary.fallbacks]
+    assert_follows(module, model, [2, 2])

@@ -103,9 +103,9 @@ def index_put(
 def _check_write(cache: torch.Tensor, rows: Any, dim: int, *_: Any) -> str | None:
     if cache.dtype not in FLOATS:  # float64, which the network would hold a copy of
         return f"TensorRT cannot write to {cache.dtype} in place"
-    _, heads, _, width = in_place.as_cache(cache.shape, dim)
+    is_dynamic = symbols.symbols_in(in_place.as_cache(cache.shape, dim)[1:])
     return (
-        "only the batch and the rows may be dynamic" if symbols.symbols_in([heads, width]) else None
+        "TensorRT writes in place only if no size but the batch is dynamic" if is_dynamic else None
     )
 
 
@@ -124,7 +124,7 @@ def write_rows(
     first = net.constant(start).reshape([1]) if index is None else index.narrow(0, 0, 1)
     first = first.to(torch.int64)
     # As for a scatter, no position may lead outside the tensor.
-    first = net.where(first < 0, first + net.constant(length).reshape([1]), first)
+    first = net.where(first < 0, first + length, first)
     first = first.clip(0, length - count).to(torch.int32).expand([batch])
     rows = rows.reshape([batch, heads, count, width])
     written = net.layer("kv_cache_update", cache, rows, first, net.trt.KVCacheMode.LINEAR)
