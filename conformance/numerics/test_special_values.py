@@ -157,6 +157,25 @@ cases.add(
 )
 cases.add("huge/floor", each("floor ceil round trunc"), Random(64, within=(-1e12, 1e12)))
 cases.add("signed-zero", lambda x: (1 / -x, 1 / x.abs(), 1 / (x * 2)), torch.tensor([0.0, -0.0, 1]))
+KEEP_ZEROS = each("sin tan asin atan sinh tanh asinh atanh expm1 log1p erf sqrt ceil round trunc")
+cases.add(
+    "signed-zero/functions", lambda x: [1 / y for y in KEEP_ZEROS(x)], torch.tensor([0.0, -0.0])
+)
+cases.add(
+    "signed-zero/underflow",
+    lambda x: [
+        1 / y for y in (torch.special.log_ndtr(x), F.logsigmoid(x), F.silu(-x), -x.neg().exp())
+    ],
+    Random(4, within=(800, 900)),
+    may_fall_back=True,
+)
+cases.add(
+    "no-degrees-of-freedom",
+    lambda x: [
+        f(x, 1, correction=k) for f in (torch.var, torch.std, torch.var_mean) for k in (3, 5)
+    ],
+    Random(2, 3),
+)
 cases.add("subnormal/multiply", lambda x: x * 1e30, Random(64, within=(-1e-39, 1e-39)))
 cases.add("subnormal/float16", lambda x: x * 0.5, Random(64, dtype=torch.float16, within=(0, 1e-4)))
 cases.add("subnormal/remainder", torch.fmod, *[Random(64, within=(-1e-39, 1e-39))] * 2)

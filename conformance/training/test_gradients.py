@@ -68,6 +68,17 @@ cases.add(
 for name, function in test_nested_graphs.SCOPES.items():
     cases.add(f"scopes/{name}", function, Random(4, 4), Random(4, 4), training=True)
 
+
+def scaled_by_written_buffers(x, y):
+    """Equal expressions are merged in a graph that has gradients. These two buffers must not be."""
+    first, second = torch.ones_like(x), torch.ones_like(x)
+    test_nested_graphs.exchange([first, second], None)
+    return x * first + y * second
+
+
+OPERANDS = Random(4, 4), Random(4, 4)
+cases.add("custom-op", scaled_by_written_buffers, *OPERANDS, may_fall_back=True, training=True)
+
 # The backward pass of `index_fill` can break the graph, which would split up the whole case.
 NOT_SWEPT = {"index_fill", *WRONG_IN_PYTORCH}
 SWEPT_AXES = "layouts channels-last offsets sizes 0-dim numbers scalars one-tensor".split()  # noqa: SIM905
