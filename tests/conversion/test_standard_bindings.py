@@ -112,7 +112,7 @@ def missing(source, standard, rtx):
     return {
         f"{owner}.{name}".removesuffix(".__doc__")
         for owner, name in wanted
-        if name not in standard.get(owner, ()) and name not in optional
+        if name not in standard.get(owner, ()) and optional.isdisjoint([owner, name])
     } - NOT_NEEDED
 
 

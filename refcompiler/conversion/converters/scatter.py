@@ -117,7 +117,7 @@ def write_rows(
 
     Lowering gives an engine only an `index` that counts up by one.
     """
-    if not hasattr(net.definition, "add_kv_cache_update"):
+    if not (hasattr(net.definition, "add_kv_cache_update") and hasattr(net.trt, "KVCacheMode")):
         raise TensorRTError(f"{net.library.name} cannot write to a cache in place")
     (batch, heads, length, width), count = cache.shape, rows.shape[dim]
     rows = rows.to(cache.dtype).expand([*net.shape[:dim], count, *net.shape[dim + 1 :]])
