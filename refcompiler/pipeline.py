@@ -31,6 +31,8 @@ from refcompiler.lowering import (
     folding,
     functionalization,
     matmuls,
+    quantization,
+    quantized_products,
     regions,
     sizes,
 )
@@ -166,6 +168,11 @@ def write_caches_in_place(c: Compilation) -> None:
     caches.write_in_place(c.graph, c.epilogue, accepts)
 
 
+def lower_quantized_layers(c: Compilation) -> None:
+    quantization.expand(c.graph, c.tracer, c.settings)
+    quantized_products.fuse(c.graph, c.tracer, c.settings)
+
+
 def decompose(c: Compilation) -> None:
     logger.info("lowering %d nodes", len(c.graph.nodes))
     c.graph = Decomposer(c.tracer, c.settings).run(c.graph)
@@ -295,6 +302,7 @@ PASSES: tuple[Pass, ...] = (
     pair_complex_numbers,
     bound_counts,
     write_caches_in_place,
+    lower_quantized_layers,
     decompose,
     fold_batch_norms,
     fold_constants,

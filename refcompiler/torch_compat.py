@@ -88,6 +88,8 @@ is_copy_on_write: Callable[[torch.Tensor], bool] = _C._is_cow_tensor
 # Its result is dropped at once. The storage then has one owner, so a write copies nothing.
 mark_copy_on_write = torch._lazy_clone
 data_attribute = _C._autograd._get_data_attr  # how a Dynamo graph reads `x.data`
+# Whether a tensor is of a subclass that can name the plain tensors inside it.
+is_wrapper_subclass: Callable[[Any], bool] = _python_dispatch.is_traceable_wrapper_subclass
 schema: Callable[[Any], Any] = operator.attrgetter("_schema")  # of an `OpOverload`
 
 
@@ -122,6 +124,13 @@ def is_transforming() -> bool:
 def is_composite(op: OpOverload) -> bool:
     """Whether PyTorch itself defines the op in terms of other ops."""
     return bool(op._can_decompose())
+
+
+def quantized_decomposed_kernel(op: OpOverload) -> Callable[..., Any] | None:
+    """The Python function behind one of PT2E's ops, which tracing does not enter by itself."""
+    from torch.ao.quantization.fx import _decomposed
+
+    return getattr(_decomposed, op.overloadpacket.__name__, None)
 
 
 def decomposing_composites() -> Any:

@@ -20,7 +20,7 @@ from refcompiler.ir import graphs
 from refcompiler.ir.ops import aten
 from refcompiler.ir.program import Program
 from refcompiler.options.settings import Settings, calibration_loader
-from refcompiler.support.registry import network_dtype
+from refcompiler.support.registry import bound_dtype
 from refcompiler.tuning import variant_search
 
 _FOR_MODULES = (
@@ -134,8 +134,8 @@ def _lower(c: pipeline.Compilation, names: list[str | None]) -> Graph:
             raise UnsupportedError(f"{name!r} is a number, and a binding must be a tensor")
         if name and example.is_complex():
             raise UnsupportedError(f"{name!r} is complex, and a binding must be real")
-        if name and network_dtype(example.dtype) != example.dtype:
-            warn(f"the engine's {name!r} is {network_dtype(example.dtype)}, not {example.dtype}")
+        if name and bound_dtype(example) != example.dtype:
+            warn(f"the engine's {name!r} is {bound_dtype(example)}, not {example.dtype}")
     # Copies leave the epilogue no output to make as a view of an input, or of another output.
     with c.graph.inserting_before(output):
         copies = [c.graph.call_function(aten.clone.default, (x,)) for x in results]

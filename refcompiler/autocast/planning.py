@@ -12,7 +12,7 @@ from refcompiler.autocast.rules import DepthRule, NameRule, NodeFacts, OpRule, R
 from refcompiler.calibration import magnitudes
 from refcompiler.calibration.batches import Data
 from refcompiler.errors import OptionError, first_line, warn
-from refcompiler.ir import graphs, ops, symbols
+from refcompiler.ir import graphs, ops, quantized, symbols
 from refcompiler.ir.functional import FunctionalGraph
 from refcompiler.ir.ops import aten
 from refcompiler.ir.program import Program
@@ -161,6 +161,8 @@ def _why_untouchable(node: Node) -> str | None:
         return "writes to an input or a buffer"
     if not isinstance(op, OpOverload) or op.namespace != "aten":
         return "not an ATen op"
+    if op in quantized.OF_ATEN or any(_is_integer_sum(x) for x in node.all_input_nodes):
+        return "is part of a quantised layer"
     if graphs.has_effect(node):
         return "draws random numbers or has a side effect"
     if op is aten.view.dtype or op in ops.AS_STRIDED:
@@ -172,6 +174,13 @@ def _why_untouchable(node: Node) -> str | None:
     return (
         "works in float64 or complex numbers" if wide and not graphs.sets_its_dtype(node) else None
     )
+
+
+def _is_integer_sum(node: Any) -> bool:
+    """Whether a node is an integer matmul's result, which overflows float16 until it is scaled."""
+    while graphs.is_view(node) or node.target is aten._to_copy.default:
+        node = node.args[0]
+    return graphs.op_name(node) in ("aten._int_mm.default", "out_dtype")
 
 
 def _fixed_views(graph: Graph, tracer: SubgraphTracer, keeps_outputs: bool) -> dict[Node, str]:

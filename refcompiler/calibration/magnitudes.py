@@ -18,7 +18,7 @@ def peaks(functional: FunctionalGraph, data: Data | None) -> tuple[dict[Node, fl
 
     def update(node: Node, value: Any) -> None:
         for tensor in graphs.tensors_in(value):
-            if tensor.is_floating_point() and tensor.numel():
+            if tensor.is_floating_point() and tensor.itemsize > 1 and tensor.numel():
                 # Ignore infinities, as in an attention mask: half precision holds them too.
                 peak = tensor.abs().nan_to_num_(0, 0).amax().double()
                 running[node] = torch.maximum(running.get(node, peak), peak)

@@ -30,6 +30,7 @@ CHOICE = "REFCOMPILER_TENSORRT"  # the environment variable that names the packa
 OLDEST_STANDARD = "10.11"  # the first with `create_runtime_config`
 _PACKAGES = ("tensorrt", "tensorrt_rtx")
 
+INT4 = torch.bits4x2  # two signed values in each byte
 _DTYPES = {
     torch.float32: "FLOAT",
     torch.float16: "HALF",
@@ -37,6 +38,10 @@ _DTYPES = {
     torch.int32: "INT32",
     torch.int64: "INT64",
     torch.bool: "BOOL",
+    # Only constants, inputs, outputs, and quantize and dequantize layers take these.
+    torch.int8: "INT8",
+    torch.float8_e4m3fn: "FP8",
+    INT4: "INT4",
 }
 
 

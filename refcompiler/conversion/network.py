@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from refcompiler.conversion.library import Library
+from refcompiler.conversion.library import INT4, Library
 from refcompiler.conversion.value import Operand, Size, Value, axes
 from refcompiler.conversion.workarounds.producers import Producers
 from refcompiler.conversion.workarounds.table import SHORT_REDUCTION, WORKAROUNDS, is_added_too_soon
@@ -52,7 +52,8 @@ class Network:
                 return item.tensor if isinstance(item, Value) else item
             stored.append(item.cpu().contiguous().resolve_neg())
             dtype = self.library.dtypes[item.dtype]
-            return self.trt.Weights(dtype, stored[-1].data_ptr(), item.numel())
+            count = item.numel() * (2 if item.dtype == INT4 else 1)
+            return self.trt.Weights(dtype, stored[-1].data_ptr(), count)
 
         layer = getattr(loop or self.definition, f"add_{kind}")(*map(unwrap, arguments))
         self.library.checked(layer, f"add a {kind} layer")
@@ -150,6 +151,15 @@ class Network:
         result = self.layer("cast", source, self.library.dtypes[dtype])
         result.sizes = lambda: x.shape
         return result
+
+    def quantize(self, x: Value, dtype: torch.dtype) -> Value:
+        """Round to int8 or float8, and saturate. Only `dequantize` can read the result."""
+        x = x if x.dtype.is_floating_point else x.to(torch.float32)
+        return self.layer("quantize", x, self.constant(1, x.dtype), self.library.dtypes[dtype])
+
+    def dequantize(self, x: Value, dtype: torch.dtype) -> Value:
+        """The same numbers as an int8 or float8 value has, in a wider float dtype."""
+        return self.layer("dequantize", x, self.constant(1, dtype), self.library.dtypes[dtype])
 
     def where(self, condition: Value, then: Operand, otherwise: Operand) -> Value:
         values = [condition, *self._aligned(then, otherwise)]

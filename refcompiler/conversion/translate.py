@@ -12,13 +12,15 @@ from torch.fx.node import map_arg
 
 from refcompiler.conversion.library import Library
 from refcompiler.conversion.network import Network
+from refcompiler.conversion.quantized_weight import QuantizedWeight
 from refcompiler.conversion.sizes import Sizes
 from refcompiler.conversion.value import Value
 from refcompiler.errors import TensorRTError, first_line
-from refcompiler.ir import graphs, in_place, symbols
+from refcompiler.ir import graphs, in_place, quantized, symbols
+from refcompiler.ir.ops import aten
 from refcompiler.options.settings import Settings
 from refcompiler.support import registry
-from refcompiler.support.registry import network_dtype
+from refcompiler.support.registry import FLOAT8, bound_dtype, network_dtype
 
 PRODUCT = "[product]"  # in the metadata of a layer that has a matmul or a convolution in it
 _PRODUCTS = ("MATRIX_MULTIPLY", "CONVOLUTION", "DECONVOLUTION")
@@ -108,7 +110,9 @@ def translate(
 
     for node in graph.nodes:
         if (constant := graphs.constant_of(node)) is not None:
-            values[node] = Value(net, constant)
+            values[node] = (QuantizedWeight if quantized.is_weight(constant) else Value)(
+                net, constant
+            )
         elif graphs.is_getitem(node):
             values[node] = values[node.args[0]][node.args[1]]
         # A step on the way to a size has no example value, and `sizes` computes the size itself.
@@ -126,7 +130,8 @@ def translate(
             continue
         example = graphs.value(node)
         order = list(range(example.dim())) if names else _memory_order(example)
-        outputs.append(_add_output(net, name, values[node], example.dtype, order))
+        dtype = torch.int8 if _quantizes(node) and not names else bound_dtype(example)
+        outputs.append(_add_output(net, name, values[node], dtype, example.dtype, order))
         claim_layers(node.all_input_nodes[0] if graphs.is_getitem(node) else node)
     _name_layers(net, owners)
     is_dynamic = bool(symbols.symbols_in(graphs.value(arguments)))
@@ -225,14 +230,16 @@ def _add_inputs(
         binding = InputBinding(name, index, dtype, whole, is_size, written_dim, narrower, order)
         bindings.append(binding)
         value = Value(net, tensor)
+        if dtype == FLOAT8:
+            value = net.dequantize(value, network_dtype(dtype))
         value.sizes = lambda: list(map(sizes, shape))
         return value.permute(map(order.index, range(4))) if order else value
 
     examples = graphs.value(list(nodes))
     for index, example in enumerate(examples):
         if isinstance(example, torch.Tensor):
-            values[nodes[index]] = add(index, example.shape, network_dtype(example.dtype), False)
-            if example.dtype in registry.SHORT_INTEGERS:
+            values[nodes[index]] = add(index, example.shape, bound_dtype(example), False)
+            if example.dtype in (FLOAT8, *registry.SHORT_INTEGERS):
                 values[nodes[index]].within = example.dtype
     for index, example in enumerate(examples):
         size = symbols.expression(example) if isinstance(example, torch.SymInt) else None
@@ -248,15 +255,28 @@ def _add_inputs(
     return values, bindings
 
 
+def _quantizes(node: Any) -> bool:
+    """Whether a node is a float rounded to int8, which a kernel of PyTorch's may read next."""
+    source = graphs.before_views(node)
+    is_cast = source.target is aten._to_copy.default and graphs.value(node).dtype == torch.int8
+    return is_cast and graphs.value(source.args[0]).is_floating_point()
+
+
 def _add_output(
-    net: Network, name: str, value: Value, dtype: torch.dtype, order: list[int]
+    net: Network,
+    name: str,
+    value: Value,
+    dtype: torch.dtype,
+    returned: torch.dtype,
+    order: list[int],
 ) -> OutputBinding:
     # The identity layer lets an input, or another output, be an output too.
-    tensor = net.layer("identity", value.permute(order)).tensor
+    value, is_narrow = value.permute(order), dtype in (torch.int8, FLOAT8)
+    tensor = (net.quantize(value, dtype) if is_narrow else net.layer("identity", value)).tensor
     tensor.name = name
     net.definition.mark_output(tensor)
     restore = None if order == sorted(order) else tuple(map(order.index, range(len(order))))
-    return OutputBinding(name, network_dtype(dtype), dtype, restore)
+    return OutputBinding(name, dtype, returned, restore)
 
 
 def _add_alias(net: Network, name: str, cache: Value, inputs: list[InputBinding]) -> OutputBinding:

@@ -11,13 +11,15 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import torch
 
 from refcompiler.conversion.workarounds.producers import CONSTANT, Producer
-from refcompiler.support.registry import SHORT_INTEGERS, network_dtype
+from refcompiler.support.registry import FLOAT8S, SHORT_INTEGERS, network_dtype
 
 if TYPE_CHECKING:
     from refcompiler.conversion.network import Network
 
 Size: TypeAlias = "int | Value"  # a dynamic size is a 0-dim int64 value
 Operand: TypeAlias = "bool | int | float | Value"
+
+_FLOAT8_OVERFLOW = 464  # anything larger rounds past 448, the largest float8_e4m3fn
 
 
 def _arithmetic(op: str, reflected: bool = False) -> Callable[[Value, Operand], Value]:
@@ -36,10 +38,11 @@ class Value:
 
     def __init__(self, net: Network, source: Any) -> None:
         self.net = net
-        # the int8, uint8 or int16 that this int32 stands for
+        # the short integer dtype that this int32 stands for, or the float8 that this float16 does
         self.within: torch.dtype | None = None
-        if isinstance(source, torch.Tensor) and source.dtype in SHORT_INTEGERS:
-            source = source.int()
+        self.stored: Any = source  # for a constant, the tensor in its own dtype
+        if isinstance(source, torch.Tensor) and source.dtype in SHORT_INTEGERS | FLOAT8S:
+            self.within, source = source.dtype, source.to(network_dtype(source.dtype))
         self.constant: torch.Tensor | None = source if isinstance(source, torch.Tensor) else None
         self._tensor = None if self.constant is not None else source
         self._casts: dict[torch.dtype, Value] = {}
@@ -78,7 +81,7 @@ class Value:
         ]
 
     def to(self, dtype: torch.dtype) -> Value:
-        """Cast as PyTorch does. The network holds float64 as float32, short integers as int32."""
+        """Cast as PyTorch does. The network holds the result in `network_dtype(dtype)`."""
         dtype = torch.float32 if dtype == torch.float64 else dtype
         if dtype in (self.dtype, self.within):
             return self
@@ -90,10 +93,23 @@ class Value:
                 limits = torch.iinfo(dtype)
                 cast = (whole.to(torch.int32) - limits.min) % (1 << limits.bits) + limits.min
                 cast.within = dtype
+            elif dtype in FLOAT8S:
+                cast = self._rounded_to_float8(dtype)
             else:
                 cast = self.net.cast(self, dtype)
             self._casts[dtype] = cast
         return self._casts[dtype]
+
+    def _rounded_to_float8(self, dtype: torch.dtype) -> Value:
+        x = self if self.dtype.is_floating_point else self.to(torch.float32)
+        # TensorRT saturates. Whether PyTorch does, or gives NaN, depends on its version.
+        beyond = torch.tensor([1e4, math.inf], device=self.net.settings.device).to(dtype).float()
+        if beyond.isnan().any():
+            limit = _FLOAT8_OVERFLOW if beyond.isnan().all() else torch.finfo(x.dtype).max
+            x = self.net.where(abs(x) > limit, math.nan, x)
+        result = self.net.dequantize(self.net.quantize(x, dtype), network_dtype(dtype))
+        result.within, result.sizes = dtype, lambda: self.shape
+        return result
 
     def widened(self) -> Value:
         """Cast half precision to float32, and leave other dtypes alone."""
@@ -111,7 +127,9 @@ class Value:
             layer.reshape_dims = tuple(shape)
         else:
             self.net.set_input(layer, 1, self.net.vector(shape))
-        return self.net.output_of(layer, shape)
+        result = self.net.output_of(layer, shape)
+        result.within = self.within
+        return result
 
     def permute(self, order: Iterable[int]) -> Value:
         order = [dim % self.rank for dim in order]
@@ -120,7 +138,7 @@ class Value:
         if self.constant is not None:
             return Value(self.net, self.constant.permute(order))
         result = self.net.layer("shuffle", self, first_transpose=tuple(order))
-        result.sizes = lambda: [self.shape[dim] for dim in order]
+        result.within, result.sizes = self.within, lambda: [self.shape[dim] for dim in order]
         return result
 
     def with_rank(self, rank: int) -> Value:

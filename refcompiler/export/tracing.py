@@ -6,7 +6,7 @@ import functools
 import inspect
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
@@ -28,6 +28,7 @@ from refcompiler.torch_compat import ValueRanges, pytree
 Examples = tuple[tuple[Any, ...], dict[str, Any]]
 
 DRAWN = "refcompiler_drawn"  # marks a random example made for an Input: not calibration data
+_SWITCHES = ("observer_enabled", "fake_quant_enabled")
 
 
 def gather_examples(inputs: Any, arg_inputs: Any, kwarg_inputs: Any) -> Examples | None:
@@ -109,8 +110,6 @@ def export(
     advice = " If the model runs on these inputs, try ir='torch_compile'."
     if isinstance(failure, GuardOnDataDependentSymNode):
         advice = " For control flow that depends on data, use ir='torch_compile'."
-        if any(hasattr(part, "fake_quant_enabled") for part in module.modules()):
-            advice = " Its FakeQuantize modules branch on their buffers; use ir='torch_compile'."
     raise ExportError(
         f"{_cause(failure)}\ntorch.export could not capture {type(module).__name__}.{advice}"
     ) from failure
@@ -125,6 +124,7 @@ def _trace(module: nn.Module, args: Any, kwargs: Any, shapes: Any) -> ExportedPr
             torch_compat.positive_divisors(),
             mock.patch.object(math, "sqrt", _sqrt),
             recurrence.any_length(),
+            _fixed_switches(module),
             state.recorded(module, nodes),
             module.register_forward_pre_hook(
                 lambda _, *call: records.restored(call), prepend=True, with_kwargs=True
@@ -137,6 +137,26 @@ def _trace(module: nn.Module, args: Any, kwargs: Any, shapes: Any) -> ExportedPr
         return up_to(limits.MAX_NODES // 10)
     counting.check_op_count(module, *records.restored((args, kwargs)))
     return up_to(limits.MAX_NODES)
+
+
+@contextlib.contextmanager
+def _fixed_switches(module: nn.Module) -> Iterator[None]:
+    """A `FakeQuantize` branches on two buffers. Export can follow that if they are lists."""
+    with contextlib.ExitStack() as stack:
+        for name, part in module.named_modules():
+            if not all(torch.is_tensor(getattr(part, key, None)) for key in _SWITCHES):
+                continue
+            if hasattr(part, "is_symmetric_quant"):  # the fused kind passes them to an op
+                continue
+            switches = {key: getattr(part, key).tolist() for key in _SWITCHES}
+            if switches["observer_enabled"][0]:
+                raise ExportError(
+                    f"{name or 'the model'} is a FakeQuantize that still observes, so each call "
+                    "changes its scale. Freeze it with "
+                    "model.apply(torch.ao.quantization.disable_observer)"
+                )
+            stack.enter_context(mock.patch.dict(vars(part), switches))
+        yield
 
 
 def _sqrt(x: Any, /, plain: Any = math.sqrt) -> Any:

@@ -194,6 +194,14 @@ def replace(old: Node, new: Node) -> None:
         node.graph.erase_node(node)
 
 
+def substitute(node: Node, result: Any) -> None:
+    """Remove a node, and give its readers another; or a list, for an op with several results."""
+    for reader in list(node.users) if isinstance(result, tuple | list) else ():
+        substitute(reader, result[reader.args[1]])
+    node.replace_all_uses_with(result)
+    node.graph.erase_node(node)
+
+
 def inherit(node: Node, origin: Node) -> Node:
     """Copy `origin`'s source location and tags to a node that does part of its work."""
     node.meta.update({key: origin.meta[key] for key in _PROVENANCE if key in origin.meta})

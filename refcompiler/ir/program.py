@@ -12,7 +12,7 @@ from torch.fx.node import map_aggregate, map_arg
 
 from refcompiler import torch_compat
 from refcompiler.errors import OptionError, warn
-from refcompiler.ir import graphs
+from refcompiler.ir import graphs, subclasses
 from refcompiler.ir.ops import aten
 from refcompiler.ir.signature import CallStructure, Signature
 from refcompiler.options import limits
@@ -126,6 +126,7 @@ def flatten(traced: Graph, device: torch.device, autocast: torch.dtype | None = 
     results = walk(traced, None)
     graph.output(tuple(results) if isinstance(results, tuple | list) else (results,))
     fake_mode = fake_mode_of(graph)
+    subclasses.unwrap_weights(graph, fake_mode, WEIGHT_NAME)
     for node in graph.find_nodes(op="get_attr"):
         if (tensor := graphs.constant_of(node)) is not None:
             node.meta[graphs.ATTRIBUTE] = tensor = tensor.detach()

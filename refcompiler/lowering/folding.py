@@ -4,7 +4,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from refcompiler.ir import graphs, ops, symbols
+from refcompiler.ir import graphs, ops, quantized, symbols
 from refcompiler.torch_compat import FakeTensorMode, OpOverload
 
 # An op is folded only if its result has at most this many more elements than its operands. A larger
@@ -96,5 +96,16 @@ def _is_foldable(node: Node) -> bool:
         return False
     if symbols.symbols_in(example):
         return False
+    if node.target in quantized.FAKE_QUANTIZE or _widens_weight(operands, example):
+        return False
     sizes = [sum(t.numel() for t in graphs.tensors_in(side)) for side in (example, operands)]
     return bool(sizes[0] <= sizes[1] + _MAX_GROWTH)
+
+
+def _widens_weight(operands: list[torch.Tensor | None], example: object) -> bool:
+    """Whether the result takes more bytes than the quantised weights that it is made of."""
+    results = graphs.tensors_in(example)
+    if all(x.dtype.itemsize == 1 for x in results):
+        return False
+    weights = graphs.tensors_in(list(filter(quantized.is_weight, operands)))
+    return 0 < sum(x.nbytes for x in weights) < sum(x.nbytes for x in results)

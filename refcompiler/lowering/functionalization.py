@@ -116,10 +116,7 @@ def _separate_views(node: Node, tracer: SubgraphTracer) -> None:
         parts = tracer.trace(subgraphs.call(node), operands)
         with node.graph.inserting_before(node):
             results = graphs.inline(node.graph, parts, operands, node)
-        for reader in list(node.users):
-            reader.replace_all_uses_with(results[reader.args[1]])
-            node.graph.erase_node(reader)
-        node.graph.erase_node(node)
+        graphs.substitute(node, results)
 
 
 @functools.cache

@@ -63,6 +63,17 @@ class SubgraphTracer:
             node.meta["val"] = op(*graphs.value(args), **kwargs)
         return node
 
+    def splice(self, like: Node, function: Callable[..., Any], *args: Any) -> Any:
+        """Insert the ops of `function(*args)`, which does part of the work of `like`."""
+        found: list[Node] = []
+        map_arg(args, found.append)
+        inputs = list(dict.fromkeys(found))
+
+        def run(*values: Any) -> Any:
+            return function(*map_arg(args, dict(zip(inputs, values, strict=True)).__getitem__))
+
+        return graphs.inline(like.graph, self.trace_generally(run, inputs), inputs, like)
+
     def dense(self, node: Node) -> Node:
         """The node; or if it is not contiguous, an inserted copy that is."""
         with self.unguarded():

@@ -11,7 +11,7 @@ from refcompiler import support
 from refcompiler.errors import UnsupportedError, warn
 from refcompiler.ir import graphs
 from refcompiler.options.settings import Settings
-from refcompiler.partitioning import grouping
+from refcompiler.partitioning import grouping, quantized_layers
 from refcompiler.partitioning.outline import outline
 
 ACCELERATED = "_run_on_acc_"
@@ -27,6 +27,7 @@ class SupportSummary:
     segments: dict[str, dict[str, int]]  # each TensorRT segment's ops, with their counts
     fallbacks: list[tuple[str, str, str]]  # op, place in the model and reason, for the rest
     notes: tuple[str, ...] = ()  # how the placement was chosen
+    quantized: tuple[str, ...] = ()  # what each quantised layer stores and computes in
 
     def __str__(self) -> str:
         inside = sum(sum(ops.values()) for ops in self.segments.values())
@@ -40,6 +41,8 @@ class SupportSummary:
             lines += [f"{name}:", *(f"  {times:5} x {op}" for op, times in ops.items())]
         if self.fallbacks:
             lines += ["In PyTorch:", *(f"  {line}" for line in _listing(self.fallbacks))]
+        if self.quantized:
+            lines += ["Quantised layers:", *(f"  {line}" for line in self.quantized)]
         return "\n".join(lines)
 
 
@@ -117,10 +120,12 @@ def partition(
 
     module = outline(graph, groups, waits, name)
     left = [fallback(node, reasons[node]) for node in operations(nodes) if node in reasons]
+    layers = list(quantized_layers.describe(graph, reasons))
     for summary in inner:
+        layers += summary.quantized
         segments.update(summary.segments)
         left += summary.fallbacks
-    return module, SupportSummary(segments, left)
+    return module, SupportSummary(segments, left, quantized=tuple(layers))
 
 
 def warn_of_no_engine(summary: SupportSummary) -> None:

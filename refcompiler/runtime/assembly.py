@@ -11,7 +11,7 @@ from refcompiler.errors import TensorRTError, warn
 from refcompiler.ir import graphs, ops, symbols
 from refcompiler.ir.ops import aten
 from refcompiler.options.settings import Settings
-from refcompiler.partitioning import SupportSummary, partitioner
+from refcompiler.partitioning import SupportSummary, partitioner, quantized_layers
 from refcompiler.runtime import weights
 from refcompiler.runtime.build_pool import BuildPool
 from refcompiler.runtime.runtime_cache import RuntimeCache
@@ -72,6 +72,7 @@ def try_segments(
 
 def leave_to_pytorch(summary: SupportSummary, failures: Mapping[Node, str]) -> SupportSummary:
     segments, fallbacks = dict(summary.segments), list(summary.fallbacks)
+    layers = summary.quantized
     for call, error in failures.items():
         name = str(call.target)
         warn(f"segment {name} runs in PyTorch instead: {error}")
@@ -81,7 +82,11 @@ def leave_to_pytorch(summary: SupportSummary, failures: Mapping[Node, str]) -> S
         torch_compat.rename_child(call.graph.owning_module, name, renamed)
         fallbacks += [partitioner.fallback(node, "its segment failed to build") for node in nodes]
         del segments[name]
-    return dataclasses.replace(summary, segments=segments, fallbacks=fallbacks)
+        graph = call.meta[graphs.ATTRIBUTE].graph
+        before, after = (quantized_layers.describe(graph, x) for x in ((), set(nodes)))
+        moved = dict(zip(before, after, strict=True))
+        layers = tuple(moved.get(line, line) for line in layers)
+    return dataclasses.replace(summary, segments=segments, fallbacks=fallbacks, quantized=layers)
 
 
 def prepare_for_pytorch(module: GraphModule) -> None:

@@ -3,7 +3,7 @@
 import torch
 from torch.fx import Graph, Node
 
-from refcompiler.ir import fused, graphs, in_place, ops, symbols
+from refcompiler.ir import fused, graphs, in_place, ops, quantized, symbols
 from refcompiler.support import registry
 from refcompiler.torch_compat import OpOverload
 
@@ -31,7 +31,7 @@ def _is_capturable(node: Node, device: torch.device) -> bool:
         return False
     if not node.op.startswith("call_") or graphs.is_getitem(node) or graphs.GLUE in node.meta:
         return True
-    if op in (in_place.WRITE_ROWS, fused.LINEAR_GELU):
+    if op in (in_place.WRITE_ROWS, fused.LINEAR_GELU, *quantized.OPS):
         return all(x.device == device for x in graphs.tensors_in(graphs.value(node.args)))
     if not isinstance(op, OpOverload) or graphs.has_effect(node) or op in ops.AS_STRIDED:
         return False

@@ -23,6 +23,8 @@ _ASSERTS = (aten._assert_scalar.default, aten.sym_constrain_range_for_size.defau
 # `x[:]` is traced if the size has no upper bound, and `export.state` adds the other two.
 _VIEWS = (aten.slice.Tensor, aten.reshape_as.default, aten.detach.default)
 INCIDENTAL_OPS = frozenset(map(str, _ASSERTS + _VIEWS))  # two exports may differ in their counts
+# Their scale and zero point are numbers in the graph, but belong with the weights.
+_WITH_LITERAL_SCALES = [f"quantized_decomposed.{x}quantize_per_tensor.default" for x in ("", "de")]
 
 
 class Step(NamedTuple):
@@ -92,6 +94,8 @@ def _steps(graph: Graph) -> Iterator[Step]:
             continue
         is_op = isinstance(node.target, OpOverload)
         given = graphs.arguments(node).values() if is_op else (*node.args, node.kwargs)
+        if graphs.op_name(node) in _WITH_LITERAL_SCALES:
+            given = node.args[:1] + node.args[3:]
         operands = map_aggregate(list(given), describe), node.meta.get(graphs.AUTOCAST)
         numbers[node] = len(numbers)
         yield Step(node.name, graphs.op_name(node), digest(repr(operands).encode())[:8])

@@ -180,11 +180,14 @@ def _words(words: list[Any]) -> Any:
     return tuple(typed(word, str) for word in typed(words, list))
 
 
-def _summary(segments: dict[str, Any], fallbacks: list[Any], notes: list[Any]) -> SupportSummary:
+def _summary(
+    segments: dict[str, Any], fallbacks: list[Any], notes: list[Any], quantized: Any = None
+) -> SupportSummary:
     return SupportSummary(
         {name: _counts(ops) for name, ops in segments.items()},
         [(op, place, reason) for op, place, reason in map(_words, fallbacks)],
         _words(notes),
+        _words(quantized or []),  # the first release had none
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from refcompiler.errors import StorageError
-from refcompiler.ir import control_flow, fused, in_place
+from refcompiler.ir import control_flow, fused, in_place, quantized
 from refcompiler.torch_compat import OpOverload, has_kernel
 
 _ON_SIZES = {
@@ -20,7 +20,7 @@ _ON_SIZES = {
     "math": (math, "ceil floor sqrt trunc"),
     "torch": (torch, "_sym_sqrt sym_float sym_int sym_ite sym_max sym_min sym_not sym_sum"),
 }
-_CONTROL_FLOW = "auto_functionalized auto_functionalized_v2 cond map_impl scan while_loop"
+_CONTROL_FLOW = "auto_functionalized auto_functionalized_v2 cond map_impl out_dtype scan while_loop"
 _FUNCTIONS: dict[str, Any] = {
     f"{prefix}:{name}": getattr(home, name)
     for prefix, (home, names) in {
@@ -30,7 +30,7 @@ _FUNCTIONS: dict[str, Any] = {
     for name in names.split()
 } | {"builtins:round": round}
 _FUNCTIONS |= {f"control_flow:{x.__name__}": x for x in control_flow.FUNCTIONS.values()}
-_FUNCTIONS |= {str(op): op for op in (in_place.WRITE_ROWS, fused.LINEAR_GELU)}
+_FUNCTIONS |= {str(op): op for op in (in_place.WRITE_ROWS, fused.LINEAR_GELU, *quantized.OPS)}
 _NAMES = {function: name for name, function in _FUNCTIONS.items()}
 _BUILT_IN = ("aten", "prims")
 _TOUCH_FILES = ("from_file", "save")

@@ -10,7 +10,7 @@ from torch import nn
 from torch.fx import Graph, Interpreter, Node
 
 from refcompiler.errors import LimitError, OptionError, StorageError
-from refcompiler.ir import graphs
+from refcompiler.ir import graphs, quantized, subclasses
 from refcompiler.ir.program import IN_STATE_DICT, WEIGHT_NAME
 from refcompiler.ir.signature import CallStructure
 from refcompiler.storage import values
@@ -62,6 +62,7 @@ class Template:
         device: torch.device,
     ) -> nn.Module:
         """A module that traces as the model would, after `load_state_dict`."""
+        state_dict = subclasses.plain_tensors(state_dict)
         given = {name for name, x in state_dict.items() if torch.is_tensor(x)}
         for problem, names in (
             ("lacks", [name for name in self.weights if name not in given]),
@@ -70,7 +71,12 @@ class Template:
             if names:
                 more = f" and {len(names) - 1} more" if len(names) > 1 else ""
                 raise OptionError(f"the state dict {problem} {names[0]!r}{more}")
-        for name, (_, shape) in self.weights.items():
+        for name, (dtype, shape) in self.weights.items():
+            # Casting one of these would give numbers that do not fit their scales.
+            if len(both := {dtype, state_dict[name].dtype}) > 1 and both & quantized.DTYPES:
+                raise OptionError(
+                    f"the state dict's {name!r} is {state_dict[name].dtype}, not {dtype}"
+                )
             if (found := list(state_dict[name].shape)) != shape:
                 raise OptionError(f"the state dict's {name!r} has shape {found}, not {shape}")
         weights = [state_dict[k].detach().to(device, x[0]) for k, x in self.weights.items()]

@@ -114,6 +114,8 @@ def _check(node: Node, converter: registry.Converter, settings: Settings) -> str
         is_narrowed = narrows and index < len(operands) and not tensor.dim()
         if reason := _check_tensor(tensor, is_narrowed or settings.truncate_double):
             return reason
+    if reason := _check_float8(results):
+        return reason
     if any(tensor.device != results[0].device for tensor in operands):
         return "mixes devices"
     if settings.device is not None and results[0].device != settings.device:
@@ -137,6 +139,16 @@ def _check_tensor(tensor: torch.Tensor, may_narrow: bool) -> str | None:
         return f"TensorRT allows at most {MAX_RANK} dimensions"
     if symbols.is_empty(tensor):
         return _EMPTY
+    return None
+
+
+def _check_float8(results: list[torch.Tensor]) -> str | None:
+    """Operands need no check, since they can be widened."""
+    for tensor in results:
+        if tensor.dtype == registry.FLOAT8 and not registry.has_float8(tensor.device):
+            return "float8 needs a GPU of compute capability 8.9 or later"
+        if tensor.dtype in registry.FLOAT8S - {registry.FLOAT8}:
+            return f"TensorRT cannot compute in {tensor.dtype}"
     return None
 
 

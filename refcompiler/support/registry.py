@@ -12,6 +12,9 @@ FLOATS = frozenset({torch.float32, torch.float16, torch.bfloat16})
 INTEGERS = frozenset({torch.int32, torch.int64})
 # TensorRT has no arithmetic in these dtypes, so the network holds them as int32.
 SHORT_INTEGERS = frozenset({torch.uint8, torch.int8, torch.int16})
+# Nor in these, which it holds as float16. It can round only to the first, and stores both.
+FLOAT8 = torch.float8_e4m3fn
+FLOAT8S = frozenset({FLOAT8, torch.float8_e5m2})
 NUMBERS = FLOATS | INTEGERS
 ANY = NUMBERS | {torch.bool}
 MAX_RANK = 8
@@ -23,7 +26,19 @@ def network_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which TensorRT holds a tensor."""
     if dtype in SHORT_INTEGERS:
         return torch.int32
+    if dtype in FLOAT8S:
+        return torch.float16
     return torch.float32 if dtype == torch.float64 else dtype
+
+
+def bound_dtype(x: torch.Tensor) -> torch.dtype:
+    """The dtype in which an engine takes or gives a tensor."""
+    return FLOAT8 if x.dtype == FLOAT8 and has_float8(x.device) else network_dtype(x.dtype)
+
+
+def has_float8(device: torch.device) -> bool:
+    """Whether engines for this device can compute in float8. The simulator can."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9)
 
 
 @dataclasses.dataclass(frozen=True)

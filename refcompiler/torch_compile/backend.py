@@ -50,7 +50,7 @@ def backend(
     dispatcher = Dispatcher(graph, Settings.from_options(options), loader)
 
     def run(*args: Any) -> Any:
-        if (ran := dispatcher.run(args)) is None:
+        if (ran := dispatcher.run(graph.arguments(args))) is None:
             return gm(*args)
         module, outputs = ran
         if (observed := _observer.get()) is not None:

@@ -1,6 +1,7 @@
 """Turns a graph from `torch.compile` into a `Program` for one call's arguments."""
 
 import contextlib
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, Stateles
 from refcompiler import torch_compat
 from refcompiler.errors import ExportError, first_line
 from refcompiler.export import ranges
-from refcompiler.ir import graphs, recurrence, symbols
+from refcompiler.ir import graphs, recurrence, subclasses, symbols
 from refcompiler.ir.program import Program, flatten
 from refcompiler.ir.signature import InputSpec, Signature
 from refcompiler.ir.symbols import Range
@@ -30,12 +31,32 @@ POSITION = "position"  # meta key of a frozen argument: its index among Dynamo's
 
 
 class DynamoGraph:
-    """A graph of Python-level torch calls, whose inputs include the weights."""
+    """A graph of Python-level torch calls, whose inputs include the weights.
+
+    A weight of a tensor subclass counts as one input for each plain tensor inside it.
+    """
 
     def __init__(self, module: GraphModule) -> None:
         self.module = module
-        self.inputs = graphs.placeholders(module.graph)
-        examples = [node.meta.get("example_value") for node in self.inputs]
+        self.inputs: list[Node] = []
+        self._opened: list[Any] = []  # for each of Dynamo's arguments, the paths of its tensors
+        examples: list[Any] = []
+        for node in graphs.placeholders(module.graph):
+            example = node.meta.get("example_value")
+            self._opened.append(
+                subclasses.opened(example, lambda path, _: path) if _is_weight(node) else ""
+            )
+            parts = (
+                subclasses.plain_tensors({"": example}).values() if _is_weight(node) else [example]
+            )
+            examples += parts
+            self.inputs += [node] * len(parts)
+        self._readers = [
+            (index, operator.attrgetter(path[1:]) if path else None)
+            for index, paths in enumerate(self._opened)
+            for path in subclasses.leaves(paths)
+        ]
+        self._has_subclasses = any(self._opened)
         # Read now: Dynamo clears its bookkeeping once the backend returns.
         self.sizes = [
             [symbols.expression(size) for size in getattr(example, "shape", [example])]
@@ -58,6 +79,12 @@ class DynamoGraph:
         self.wants_gradients = _wants_gradients(module)
         self.floats = [index for index, node in enumerate(self.inputs) if _is_float(node)]
 
+    def arguments(self, args: Sequence[Any]) -> Sequence[Any]:
+        """Dynamo's arguments, with one for each of `inputs`."""
+        if not self._has_subclasses:
+            return args
+        return [read(args[index]) if read else args[index] for index, read in self._readers]
+
     def capture(self, args: Sequence[Any], frozen: Sequence[int], device: torch.device) -> Program:
         """Trace to ATen. The arguments at the `frozen` positions become constants."""
         if self.wants_gradients:
@@ -73,8 +100,13 @@ class DynamoGraph:
         }
 
         def run(*inputs: Any) -> Any:
+            given = iter(inputs)
             with contextlib.ExitStack() as regions:
-                return _Interpreter(self.module, floats, regions).run(*inputs)
+                whole = [subclasses.closed(paths, given) for paths in self._opened]
+                results = _Interpreter(self.module, floats, regions).run(*whole)
+            if any(map(torch_compat.is_wrapper_subclass, results)):
+                raise ExportError("it returns a tensor subclass")
+            return results
 
         autocast = torch.get_autocast_dtype(device.type)
         ambient = autocast if torch.is_autocast_enabled(device.type) else None
@@ -90,7 +122,12 @@ class DynamoGraph:
             ):
                 # Ops stay as the model has them, unless `vmap` or the like must rewrite them.
                 as_written = not any(torch_compat.is_transform(n.target) for n in nodes)
-                traced = torch_compat.make_fx(run, *fakes, pre_dispatch=as_written)
+                try:
+                    traced = torch_compat.make_fx(run, *fakes, pre_dispatch=as_written)
+                except RuntimeError:
+                    if not self._has_subclasses:
+                        raise
+                    traced = torch_compat.make_fx(run, *fakes)  # for one that acts at dispatch
         except Exception as error:
             raise ExportError(f"the graph could not be traced: {first_line(error)}") from error
 
@@ -227,7 +264,8 @@ def _is_weight(node: Node) -> bool:
     """A static tensor that no module holds, such as a cache argument, is expected to change."""
     example = node.meta.get("example_value")
     is_held = torch_compat.is_static_input(node) and torch_compat.is_module_attribute(node)
-    return (isinstance(example, torch.nn.Parameter) or is_held) and _is_plain(example)
+    is_readable = _is_plain(example) or torch_compat.is_wrapper_subclass(example)
+    return (isinstance(example, torch.nn.Parameter) or is_held) and is_readable
 
 
 def _is_plain(x: Any) -> bool:

@@ -56,6 +56,7 @@ def measure(
     group_of = {}
     for node in nodes:
         op, args, kwargs = placement_rewrites.in_pytorch(node, gelu)
+        args = [x.shape if torch.is_tensor(x) else x for x in args]  # a weight that was repacked
         described = map_arg((args, kwargs), lambda x: _describe(x, sizes))
         key = torch.cuda.get_device_name(module.device), op, repr(described)
         shapes = " ".join(str(_describe(x, sizes)[1]) for x in node.all_input_nodes[:2])
@@ -132,7 +133,7 @@ def _time_alone(
         if (weight := graphs.constant_of(node)) is None and position not in made:
             dtype, shape = _describe(node, sizes)
             dtype = example.dtype if dtype == torch.bool else dtype  # a mask will be additive
-            made[position] = torch.rand(shape, device=device, dtype=dtype)
+            made[position] = torch.rand(shape, device=device).to(dtype)
         x = made[position] if weight is None else weight
         return channels_last.laid_out(x) if nodes[0].target is aten.convolution.default else x
 

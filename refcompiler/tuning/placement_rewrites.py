@@ -12,7 +12,7 @@ import torch
 from torch.fx import Graph, Node
 
 from refcompiler import pipeline, support
-from refcompiler.ir import graphs, ops, symbols
+from refcompiler.ir import graphs, ops, quantized, symbols
 from refcompiler.ir.fused import LINEAR_GELU
 from refcompiler.ir.ops import aten
 from refcompiler.lowering import caches, folding, matmuls
@@ -21,6 +21,7 @@ from refcompiler.options.settings import Settings
 from refcompiler.tuning import channels_last
 
 _MATMULS = (aten.linear.default, aten.addmm.default, aten.mm.default, aten.matmul.default)
+_QUANTIZED = (quantized.LINEAR, quantized.INT4_LINEAR)
 _ATTEND, _CONVOLVE = aten.scaled_dot_product_attention.default, aten.convolution.default
 
 
@@ -51,7 +52,10 @@ def apply(c: pipeline.Compilation, nodes: Sequence[Node]) -> bool:
                 editor.split_heads_in_place(operand)
     graphs.remove_dead_code(graph)
     for node in nodes:
-        if node.target in _MATMULS:
+        if node.target in _QUANTIZED:
+            editor.make_input_dense(node)
+            editor.lay_out_weight(node)
+        elif node.target in _MATMULS:
             editor.make_input_dense(node)
             if gelu := fused_gelu(node, c.settings.approximate_gelu):
                 editor.fuse(node, gelu)
@@ -68,6 +72,10 @@ def in_pytorch(node: Node, approximate_gelu: bool) -> tuple[Any, list[Any], dict
     """The op, arguments and keywords that would run for a node."""
     if fused_gelu(node, approximate_gelu):
         return LINEAR_GELU, list(graphs.arguments(node).values()), {}
+    if node.target is quantized.INT4_LINEAR:
+        weights: Any = map(graphs.constant_of, node.args[1:])
+        operands = [node.args[0], *quantized.for_int4_kernel(*weights)]
+        return aten._weight_int4pack_mm.default, operands, {}
     given, keywords = graphs.arguments(node), dict(node.kwargs)
     if node.target is _CONVOLVE:
         if graphs.value(node).dim() == 4:  # see `channels_last`
@@ -94,9 +102,15 @@ def fuses_gelu(graph: Graph) -> bool:
 
 
 def _can_move(node: Node, settings: Settings) -> bool:
-    if node.target not in (_ATTEND, _CONVOLVE, *_MATMULS) or support.refusal(node, settings):
+    if node.target not in (_ATTEND, _CONVOLVE, *_MATMULS, *_QUANTIZED):
         return False
     operands = graphs.value(node.all_input_nodes)
+    if support.refusal(node, settings):
+        return False
+    if node.target is quantized.LINEAR and not quantized.has_kernel(*operands[:2]):
+        return False
+    if node.target is quantized.INT4_LINEAR and not quantized.has_int4_kernel(*operands[:3]):
+        return False
     if not all(map(torch.is_tensor, operands)) or symbols.depends_on_data(operands):
         return False
     weight = node.args[2 if node.target is aten.addmm.default else 1]
@@ -168,6 +182,15 @@ class _Editor:
             node = self.graph.call_function(LINEAR_GELU, tuple(graphs.arguments(linear).values()))
         node.meta.update(linear.meta)
         gelu.replace_all_uses_with(node)
+
+    def lay_out_weight(self, node: Any) -> None:
+        """Store a quantised layer's weight as PyTorch's kernel reads it."""
+        op, args, _ = in_pytorch(node, False)
+        if op is quantized.LINEAR:
+            args[1] = args[1].meta[graphs.ATTRIBUTE].contiguous()
+        with self.graph.inserting_before(node):
+            node.args = tuple(self._constant(x) if torch.is_tensor(x) else x for x in args)
+        node.target = op
 
     def make_mask_additive(self, attention: Node) -> None:
         """Convert a boolean mask to an additive one once. PyTorch would do it in every layer."""

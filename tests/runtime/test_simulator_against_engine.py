@@ -23,6 +23,8 @@ X, Y = (torch.randn(2, 4, 6, 8, generator=generator) for _ in range(2))
 KERNEL = torch.randn(6, 2, 3, 2, generator=generator)
 WHOLE, DIVISORS = torch.tensor([7, -7, 7, -7, 2**53 + 1]), torch.tensor([2, 2, -2, -2, 3])
 PICKS = torch.tensor([[3, 0], [-1, 9]])
+STEPS = torch.randint(-8, 8, (32, 64), generator=generator).float()
+GROUP_SCALES = torch.randint(1, 5, (32, 2), generator=generator).float()
 NAN = math.nan
 
 
@@ -58,6 +60,25 @@ def kv_cache_update(net, cache, rows, starts):
         "kv_cache_update", cache, rows, starts, net.trt.KVCacheMode.LINEAR
     )
     return net.written[cache]
+
+
+def rounded_to(dtype):
+    return lambda net, x: net.dequantize(net.quantize(x, dtype), x.dtype)
+
+
+def narrow_matmul(dtype):
+    def write(net, x):
+        weight = net.layer("constant", STEPS.shape, STEPS.to(dtype))
+        return matmul(net, rounded_to(dtype)(net, x), net.dequantize(weight, x.dtype))
+
+    return write
+
+
+def int4_matmul(net, x):
+    nibbles = STEPS.to(torch.int8).view(torch.uint8) % 16
+    packed = (nibbles[:, ::2] + 16 * nibbles[:, 1::2]).view(library.INT4)
+    weight, scale = net.layer("constant", STEPS.shape, packed), Value(net, GROUP_SCALES)
+    return matmul(net, x, net.layer("dequantize", weight, scale, net.trt.float32, axis=1))
 
 
 def ranking(op, output):
@@ -244,6 +265,23 @@ EXACT_PROBES = {
         lambda net, x: x.to(torch.int64),
         [torch.tensor([NAN, math.inf, -1e30, 5e9])],
         torch.tensor([-(2**63), 2**63 - 1, -(2**63), 5 * 10**9]),
+    ),
+    "int8-rounds-to-even-and-saturates": (
+        rounded_to(torch.int8),
+        [torch.tensor([0.5, 1.5, -2.5, 2.6, 127.6, -1e3, math.inf])],
+        torch.tensor([0.0, 2, -2, 3, 127, -128, 127]),
+    ),
+    "float8-rounds-to-even-and-saturates": (
+        rounded_to(torch.float8_e4m3fn),
+        [torch.tensor([17, 19, 2**-9, 2**-10, 465, -math.inf, NAN])],
+        torch.tensor([16, 20, 2**-9, 0, 448, -448, NAN]),
+    ),
+    "int8-matmul": (narrow_matmul(torch.int8), [STEPS * 15], STEPS * 15 @ STEPS.T),
+    "float8-matmul": (narrow_matmul(torch.float8_e4m3fn), [STEPS], STEPS @ STEPS.T),
+    "int4-matmul": (
+        int4_matmul,
+        [STEPS],
+        STEPS @ (STEPS * GROUP_SCALES.repeat_interleave(32, 1)).T,
     ),
     "sign-keeps-nan": (
         lambda net, x: net.unary("SIGN", x),

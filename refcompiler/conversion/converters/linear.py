@@ -3,13 +3,18 @@
 from typing import Any
 
 from refcompiler.conversion.network import Network
-from refcompiler.conversion.value import Value
+from refcompiler.conversion.value import Value, product
 from refcompiler.ir.ops import aten
 from refcompiler.support.registry import FLOATS, converter
 
 
 def multiply(net: Network, left: Value, right: Value, transpose_right: bool = False) -> Value:
     """A batched matmul. With `use_fp32_acc`, float16 operands give a float32 result."""
+    if left.rank > right.rank == 2 and right.producer.follows(["DEQUANTIZE"]):
+        # A reshape of the weight would stop TensorRT from dequantising it inside the matmul.
+        *batch, terms = left.shape
+        rows = multiply(net, left.reshape([product(batch), terms]), right, transpose_right)
+        return rows.reshape([*batch, rows.shape[1]])
     rank = max(left.rank, right.rank)
     left, right = left.with_rank(rank), right.with_rank(rank)
     if left.dims[-1] == 1 and net.needs("matmul-of-one-term"):

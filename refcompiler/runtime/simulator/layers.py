@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from refcompiler.conversion.library import INT4
 from refcompiler.runtime.simulator.models import Compute, LayerModel, require
 
 LAYERS: dict[str, LayerModel] = {}
@@ -37,6 +38,8 @@ def _dims(mask: int) -> list[int]:
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Cast as TensorRT does: floats saturate, and NaN becomes 0 in int32, the minimum in int64."""
+    if dtype == INT4:
+        return x  # held unpacked, as int8
     if not x.is_floating_point() or dtype not in (torch.int32, torch.int64):
         return x.to(dtype)
     limits, x = torch.iinfo(dtype), x.double()
@@ -72,6 +75,9 @@ def _accumulate(
 
 @_layer("CONSTANT", "IConstantLayer", free="shape")
 def constant(layer: Any, weights: Tensor | None) -> Compute:
+    if weights is not None and weights.dtype == INT4:  # the first of a pair is in the low bits
+        pairs = weights.view(torch.uint8).flatten()
+        weights = (torch.stack([pairs % 16, pairs // 16], 1).to(torch.int8) + 8) % 16 - 8
     shaped = (torch.empty(0) if weights is None else weights).reshape(tuple(layer.shape))
     return lambda: shaped
 
@@ -81,6 +87,31 @@ def constant(layer: Any, weights: Tensor | None) -> Compute:
 @_layer("CAST", "ICastLayer", free="to_type")
 def identity(layer: Any) -> Compute:
     return lambda x: x  # every result is then cast to the dtype that the network declares
+
+
+@_layer("QUANTIZE", "IQuantizeLayer", inputs=2, free="axis to_type", block_shape=[None])
+def quantize(layer: Any) -> Compute:
+    is_int8 = layer.get_output(0).dtype.name == "INT8"
+
+    def compute(x: Tensor, scale: Tensor) -> Tensor:
+        require(not scale.dim(), "only one scale for the whole tensor is modelled")
+        scaled = x.float() / scale.float()
+        return scaled.round().nan_to_num().clamp(-128, 127) if is_int8 else scaled.clamp(-448, 448)
+
+    return compute
+
+
+@_layer("DEQUANTIZE", "IDequantizeLayer", inputs=2, free="axis to_type", block_shape=[None])
+def dequantize(layer: Any) -> Compute:
+    axis = layer.axis
+
+    def compute(x: Tensor, scale: Tensor) -> Tensor:
+        require(scale.dim() in (0, x.dim()), "a scale for each channel is not modelled")
+        if scale.dim():
+            scale = scale.repeat_interleave(x.shape[axis] // scale.shape[axis], axis)
+        return x.float() * scale.float()
+
+    return compute
 
 
 @_layer("SHAPE", "IShapeLayer")

@@ -4,6 +4,7 @@ A layer's settings are found from its class in TensorRT's bindings. So a setting
 mentions is refused, rather than ignored.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -12,8 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from refcompiler.conversion.library import INT4
+
 Compute = Callable[..., Any]
 
+_NOT_IN_NUMPY = (torch.bfloat16, torch.float8_e4m3fn, INT4)
 _WEIGHTS = ("weights", "kernel", "bias")  # in the order of the arguments of `add_<kind>`
 
 
@@ -35,7 +39,9 @@ class LayerModel:
             if name in _WEIGHTS:
                 weights[name] = _as_tensor(getattr(layer, name), unclaimed)
             elif isinstance(member, property) and name not in self.free:
-                value = getattr(layer, name)
+                value = None
+                with contextlib.suppress(RuntimeError):  # some cannot be read until they are set
+                    value = getattr(layer, name)
                 text = str(getattr(value, "name", value))  # `Dims` cannot be compared with None
                 modelled = text in map(str, self.only.get(name, ()))
                 require(modelled, f"its setting {name}={text} is not modelled")
@@ -51,10 +57,10 @@ def _as_tensor(weights: Any, unclaimed: list[Tensor]) -> Tensor | None:
     """A layer's weights, or None if it has none. A stored tensor is used once, and not copied."""
     if not weights.size:
         return None
-    is_array = isinstance(weights, np.ndarray)  # for bfloat16, TensorRT tells only the size
+    is_array = isinstance(weights, np.ndarray)  # if NumPy lacks the dtype, only the size is told
     for index, x in enumerate(unclaimed):
-        fits = x.data_ptr() == weights.ctypes.data if is_array else x.dtype == torch.bfloat16
-        if fits and x.numel() == weights.size:
+        fits = x.data_ptr() == weights.ctypes.data if is_array else x.dtype in _NOT_IN_NUMPY
+        if fits and x.numel() * (2 if x.dtype == INT4 else 1) == weights.size:
             return unclaimed.pop(index)
     require(is_array, "its weights cannot be read back: pass them as a torch tensor")
     return torch.from_numpy(weights.copy())

@@ -1,0 +1,69 @@
+"""Linear layers with 8-bit operands, or with 4-bit weights."""
+
+import functools
+import operator
+
+import torch
+
+from refcompiler.conversion.converters.linear import multiply
+from refcompiler.conversion.library import INT4
+from refcompiler.conversion.network import Network
+from refcompiler.conversion.quantized_weight import QuantizedWeight
+from refcompiler.conversion.value import Value
+from refcompiler.ir import quantized
+from refcompiler.support.registry import FLOATS, converter
+
+_EXACT_TERMS = 256  # float32 holds a sum of this many products of two bytes exactly
+
+
+@converter(quantized.LINEAR)
+def quantized_linear(
+    net: Network,
+    x: Value,
+    weight: Value,
+    x_scale: Value | None,
+    weight_scale: Value | None,
+    bias: Value | None,
+    dtype: torch.dtype,
+    fast_accum: bool,
+) -> Value:
+    if dtype == torch.int32:
+        return _exact_product(net, x, weight)
+    if quantized.engine_multiplies(net.examples[0], net.examples[1], dtype):
+        x, weight = (_as_dequantized(net, each, net.examples[0].dtype) for each in (x, weight))
+    result = multiply(net, x.to(torch.float32), weight.to(torch.float32), transpose_right=True)
+    for scale in (x_scale, weight_scale):
+        result = result if scale is None else result * scale.to(torch.float32)
+    return result if bias is None else result + bias.to(torch.float32)
+
+
+def _as_dequantized(net: Network, x: Value, kind: torch.dtype) -> Value:
+    if isinstance(x, QuantizedWeight):
+        return x.dequantized(torch.float32)
+    return net.dequantize(net.quantize(x, kind), torch.float32)
+
+
+def _exact_product(net: Network, *operands: Value) -> Value:
+    """TensorRT's matmuls give only floats, so a long sum is done in parts."""
+    terms, parts = operands[0].dims[1], []
+    for start in range(0, terms, _EXACT_TERMS):
+        count = min(_EXACT_TERMS, terms - start)
+        x, weight = (each.to(torch.float32).narrow(1, start, count) for each in operands)
+        parts.append(multiply(net, x, weight, transpose_right=True).to(torch.int32))
+    return functools.reduce(operator.add, parts)
+
+
+@converter(quantized.INT4_LINEAR, dtypes=FLOATS, is_matmul=True)
+def int4_linear(net: Network, x: Value, packed: Value, scale: Value, offset: Value | None) -> Value:
+    """TensorRT has no zero points, so each group's offset multiplies that group's sum of `x`."""
+    outputs, groups = scale.dims
+    nibbles = net.layer("constant", (outputs, 2 * packed.dims[1]), packed.stored.view(INT4))
+    weight = net.layer(
+        "dequantize", nibbles, scale.to(x.dtype), net.library.dtypes[x.dtype], axis=1
+    )
+    result = multiply(net, x, weight, transpose_right=True)
+    if offset is not None:
+        grouped = x.reshape([x.shape[0], groups, weight.dims[1] // groups])
+        sums = net.reduce("SUM", grouped.widened(), [-1], False).to(x.dtype)
+        result = result + multiply(net, sums, offset.to(x.dtype), transpose_right=True)
+    return result
