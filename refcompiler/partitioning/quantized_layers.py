@@ -21,8 +21,11 @@ def describe(graph: Graph, in_pytorch: Collection[Node]) -> Iterator[str]:
             kind = short_name(stored[weight])
         if weight and node.op == "call_function" and node not in stored:
             is_engine = node not in in_pytorch
+            name = graphs.module_path(node) or graphs.origin_name(node)
+            if others := node.meta.get(graphs.MERGED, [])[1:]:
+                name += f", merged with {len(others)} more"
             yield (
-                f"{graphs.module_path(node) or graphs.origin_name(node)}: {kind} weights, "
+                f"{name}: {kind} weights, "
                 f"runs in {short_name(_computed_in(node, weight, is_engine))} "
                 f"in {'TensorRT' if is_engine else 'PyTorch'}"
             )

@@ -43,16 +43,13 @@ class DynamoGraph:
         examples: list[Any] = []
         for node in graphs.placeholders(module.graph):
             example = node.meta.get("example_value")
-            self._opened.append(
-                subclasses.opened(example, lambda path, _: path) if _is_weight(node) else ""
-            )
-            parts = (
-                subclasses.plain_tensors({"": example}).values() if _is_weight(node) else [example]
-            )
-            examples += parts
-            self.inputs += [node] * len(parts)
+            weight = example if _is_weight(node) else None
+            self._opened.append(subclasses.opened(weight, lambda path, _: path[1:]))
+            for path in subclasses.leaves(self._opened[-1]):
+                examples.append(operator.attrgetter(path)(example) if path else example)
+                self.inputs.append(node)
         self._readers = [
-            (index, operator.attrgetter(path[1:]) if path else None)
+            (index, operator.attrgetter(path) if path else None)
             for index, paths in enumerate(self._opened)
             for path in subclasses.leaves(paths)
         ]

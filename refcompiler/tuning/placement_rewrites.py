@@ -104,17 +104,19 @@ def fuses_gelu(graph: Graph) -> bool:
 def _can_move(node: Node, settings: Settings) -> bool:
     if node.target not in (_ATTEND, _CONVOLVE, *_MATMULS, *_QUANTIZED):
         return False
+    if support.refusal(node, settings) or not _has_kernel(node):
+        return False
     operands = graphs.value(node.all_input_nodes)
-    if support.refusal(node, settings):
-        return False
-    if node.target is quantized.LINEAR and not quantized.has_kernel(*operands[:2]):
-        return False
-    if node.target is quantized.INT4_LINEAR and not quantized.has_int4_kernel(*operands[:3]):
-        return False
     if not all(map(torch.is_tensor, operands)) or symbols.depends_on_data(operands):
         return False
     weight = node.args[2 if node.target is aten.addmm.default else 1]
     return node.target is _ATTEND or graphs.constant_of(weight) is not None
+
+
+def _has_kernel(node: Node) -> bool:
+    if node.target is quantized.INT4_LINEAR:
+        return quantized.has_int4_kernel(*graphs.value(node.args[:3]))
+    return node.target is not quantized.LINEAR or quantized.has_kernel(*graphs.value(node.args[:2]))
 
 
 def _place_views(graph: Graph) -> None:
