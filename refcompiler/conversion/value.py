@@ -102,10 +102,9 @@ class Value:
 
     def _rounded_to_float8(self, dtype: torch.dtype) -> Value:
         x = self if self.dtype.is_floating_point else self.to(torch.float32)
-        # TensorRT saturates. Whether PyTorch does, or gives NaN, depends on its version.
-        beyond = torch.tensor([1e4, math.inf], device=self.net.settings.device).to(dtype).float()
-        if beyond.isnan().any():
-            limit = _FLOAT8_OVERFLOW if beyond.isnan().all() else torch.finfo(x.dtype).max
+        large, infinite = _become_nan(dtype, self.net.settings.device)
+        if infinite:
+            limit = _FLOAT8_OVERFLOW if large else torch.finfo(x.dtype).max
             x = self.net.where(abs(x) > limit, math.nan, x)
         result = self.net.dequantize(self.net.quantize(x, dtype), network_dtype(dtype))
         result.within, result.sizes = dtype, lambda: self.shape
@@ -243,6 +242,12 @@ class Value:
 
     def __bool__(self) -> bool:
         raise TypeError("a network value is not known at compile time")
+
+
+@functools.cache
+def _become_nan(dtype: torch.dtype, device: torch.device | None) -> list[bool]:
+    """Whether a large number and an infinity do, in this PyTorch. TensorRT saturates both."""
+    return torch.tensor([1e4, math.inf], device=device).to(dtype).float().isnan().tolist()
 
 
 def _same(left: Size, right: Size) -> bool:
