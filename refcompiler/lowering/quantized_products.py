@@ -14,7 +14,7 @@ from refcompiler.ir.ops import aten
 from refcompiler.lowering import folding
 from refcompiler.lowering.subgraphs import SubgraphTracer
 from refcompiler.options.settings import Settings
-from refcompiler.support.registry import FLOAT8, FLOATS
+from refcompiler.support.registry import FLOAT8, FLOATS, has_int4
 
 _CASTS, _PADS = ops.family("to _to_copy"), ops.family("pad constant_pad_nd")
 _UNPACKING_OPS = 10  # what a 4-bit layer counts as, since PyTorch would have to unpack its weights
@@ -191,7 +191,7 @@ def _int4_linear(
 ) -> Node | None:
     length = q.shape[1] // scale.shape[1]
     size = length if length <= _MAX_GROUP else math.gcd(length, _MAX_GROUP)
-    if size % 2 or not (scale > 0).all():
+    if size % 2 or not (scale > 0).all() or not has_int4(q.device):
         return None
 
     def for_each_group(values: Tensor) -> Node:

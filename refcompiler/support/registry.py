@@ -36,6 +36,10 @@ def bound_dtype(x: torch.Tensor) -> torch.dtype:
     return FLOAT8 if x.dtype == FLOAT8 and has_float8(x.device) else network_dtype(x.dtype)
 
 
+def has_int4(device: torch.device) -> bool:
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def has_float8(device: torch.device) -> bool:
     """Whether engines for this device can compute in float8. The simulator can."""
     return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9)
