@@ -167,6 +167,12 @@ def _sqrt(x: Any, /, plain: Any = math.sqrt) -> Any:
 def _check_values(module: nn.Module, inputs: list[Any]) -> None:
     if isinstance(module, torch.jit.ScriptModule):
         raise ExportError("a TorchScript module cannot be exported; give the module it came from")
+    for name, part in module.named_modules():
+        if isinstance(getattr(part, "_packed_params", None), torch.ScriptObject):
+            raise ExportError(
+                f"{name} holds torch.qint8 weights, which are not supported; quantise the float "
+                "model with torchao's quantize_ or convert_pt2e"
+            )
     for name, weight in itertools.chain(module.named_parameters(), module.named_buffers()):
         if nn.parameter.is_lazy(weight):
             raise ExportError(f"{name} is lazy, and has no values yet; call the model once first")

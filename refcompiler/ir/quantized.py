@@ -24,16 +24,24 @@ FAKE_QUANTIZE = ops.family(
     """
 )
 PACKED_MATMULS = ops.family("_weight_int4pack_mm _weight_int4pack_mm_for_cpu")
-OF_ATEN = FAKE_QUANTIZE | PACKED_MATMULS | ops.family("_scaled_mm fused_moving_avg_obs_fake_quant")
+OF_ATEN = (
+    FAKE_QUANTIZE
+    | PACKED_MATMULS
+    | ops.family("_scaled_mm _weight_int8pack_mm fused_moving_avg_obs_fake_quant")
+)
+# The names of ops whose scale and zero point are numbers in the graph, but belong with the weights.
+WITH_LITERAL_SCALES = [f"quantized_decomposed.{x}quantize_per_tensor.default" for x in ("", "de")]
 DTYPES = frozenset({torch.int8, torch.uint8, *FLOAT8S})
-_MIN_WEIGHT = 256  # elements; a smaller constant is not worth keeping narrow
+# A smaller constant is not worth keeping narrow. Some libraries pack a weight into a vector.
+_MIN_MATRIX, _MIN_VECTOR = 1 << 8, 1 << 14
+_PRODUCTS = ops.family("addmm bmm convolution linear matmul mm") | ops.CONVOLUTIONS
 
 
 def is_weight(constant: Tensor | None) -> bool:
     """Whether a constant is a quantised weight, which must not be widened at compile time."""
     if constant is None or constant.dtype not in DTYPES or constant.layout != torch.strided:
         return False
-    is_large = constant.dim() > 1 and constant.numel() >= _MIN_WEIGHT
+    is_large = constant.numel() >= (_MIN_MATRIX if constant.dim() > 1 else _MIN_VECTOR)
     return is_large and bool(constant.view(torch.uint8).max() > 1)  # zeros and ones are a mask
 
 
@@ -45,6 +53,8 @@ def weights_in(graph: Graph) -> dict[Node, torch.dtype]:
     constants, found = set[Node](), dict[Node, torch.dtype]()
     for node in graph.nodes:
         operands = node.all_input_nodes
+        if node.target in _PRODUCTS or node.target in (LINEAR, INT4_LINEAR):
+            continue
         if node.op in ("get_attr", "call_function") and constants.issuperset(operands):
             constants.add(node)
             if is_weight(graphs.constant_of(node)):
@@ -132,10 +142,11 @@ def int4_linear(x: Tensor, packed: Tensor, scale: Tensor, offset: Tensor | None)
     return x @ weight.flatten(1).to(x.dtype).T
 
 
-def has_int4_kernel(x: Tensor, packed: Tensor, scale: Tensor) -> bool:
+def has_int4_kernel(x: Tensor, packed: Tensor, scale: Tensor, offset: Tensor | None) -> bool:
     """Whether `_weight_int4pack_mm` can compute an `int4_linear`."""
     is_aligned = not len(packed) % 8 and x.shape[1] // scale.shape[1] in (32, 64, 128, 256)
-    return x.is_cuda and x.dtype == torch.bfloat16 and is_aligned
+    dtypes = {each.dtype for each in (x, offset) if each is not None}
+    return x.is_cuda and dtypes == {torch.bfloat16} and is_aligned
 
 
 def for_int4_kernel(packed: Tensor, scale: Tensor, offset: Tensor | None) -> tuple[Any, ...]:

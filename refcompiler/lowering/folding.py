@@ -96,16 +96,17 @@ def _is_foldable(node: Node) -> bool:
         return False
     if symbols.symbols_in(example):
         return False
-    if node.target in quantized.FAKE_QUANTIZE or _widens_weight(operands, example):
+    if node.target in quantized.FAKE_QUANTIZE or _expands_weight(node, operands):
         return False
     sizes = [sum(t.numel() for t in graphs.tensors_in(side)) for side in (example, operands)]
     return bool(sizes[0] <= sizes[1] + _MAX_GROWTH)
 
 
-def _widens_weight(operands: list[torch.Tensor | None], example: object) -> bool:
-    """Whether the result takes more bytes than the quantised weights that it is made of."""
-    results = graphs.tensors_in(example)
-    if all(x.dtype.itemsize == 1 for x in results):
-        return False
-    weights = graphs.tensors_in(list(filter(quantized.is_weight, operands)))
-    return 0 < sum(x.nbytes for x in weights) < sum(x.nbytes for x in results)
+def _expands_weight(node: Node, operands: list[torch.Tensor | None]) -> bool:
+    """Whether it reads a quantised weight, and neither rearranges nor summarises it.
+
+    Even a result of the weight's size counts: unpacking one makes several such results.
+    """
+    size = sum(x.nbytes for x in graphs.tensors_in(list(filter(quantized.is_weight, operands))))
+    made = sum(x.nbytes for x in graphs.tensors_in(graphs.value(node))) if size else 0
+    return made > size or (made == size > 0 and not graphs.only_rearranges(node))

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from refcompiler import support, torch_compat
+from refcompiler.errors import first_line
 from refcompiler.ir import graphs, ops
 from refcompiler.ir.quantized import DEQUANTIZE, FAKE_QUANTIZE, LINEAR, dequantize, in_blocks
 from refcompiler.lowering.decompositions.table import decomposes
@@ -44,8 +45,10 @@ def expand(graph: Graph, tracer: SubgraphTracer, settings: Settings) -> None:
         try:
             with graph.inserting_before(node):
                 result = tracer.splice(node, function, first, *map(_before_float64, rest))
-        except Exception:  # the op stays, and is reported as any other that has no converter
+        except Exception as error:  # the op stays, and runs in PyTorch
             logger.debug("rewriting %s failed", graphs.describe(node), exc_info=True)
+            is_limit = isinstance(error, NotImplementedError)
+            node.meta[graphs.OBSTACLE] = str(error) if is_limit else first_line(error)
             continue
         graphs.substitute(node, result)
 
@@ -165,7 +168,7 @@ def _fake_quantize(op: OpOverload, x: Tensor, scale: Any, zero_point: Any, *rest
     )
     q = steps.nan_to_num(low).clamp(low, high).to(next(fitting, torch.int32))
     if x.dtype not in FLOATS:
-        raise NotImplementedError(x.dtype)
+        raise NotImplementedError(f"not supported for {x.dtype}")
     result, inside = DEQUANTIZE(q, scale, shift, x.dtype), (steps >= low) & (steps <= high)
     if extra and "channel" not in op.name():
         is_off = _along(x, extra[0]) < 1
@@ -188,7 +191,7 @@ def _sum_dtype(product: Node) -> torch.dtype:
 
 def _int_mm(dtype: torch.dtype, left: Tensor, right: Tensor) -> Tensor:
     if left.itemsize > 1 or right.itemsize > 1:
-        raise NotImplementedError(left.dtype)
+        raise NotImplementedError("its operands have more than 8 bits")
     return LINEAR(left, right.T, None, None, None, dtype, False)
 
 
@@ -197,15 +200,20 @@ def _scaled_mm(left: Tensor, right: Tensor, *rest: Any) -> Tensor:
     scales = []
     for scale, shape in ((left_scale, (left.shape[0], 1)), (right_scale, (1, right.shape[1]))):
         if scale.dtype != torch.float32 or not (scale.shape == shape or scale.numel() == 1):
-            raise NotImplementedError("scales for blocks")
+            raise NotImplementedError("it has a scale for each block")
         scales.append(scale if scale.dim() == 2 else scale.reshape(1, 1))
     if result_scale is not None or dtype not in FLOATS:
-        raise NotImplementedError("a float8 result")
+        raise NotImplementedError("it has a float8 result, or a scale for one")
     return LINEAR(left, right.T, *scales, bias, dtype, fast_accum)
+
+
+def _int8_weight_mm(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+    return x @ DEQUANTIZE(weight, scale[:, None], None, x.dtype).T
 
 
 _DEFINITIONS: dict[str, Callable[..., Any]] = {
     "aten._scaled_mm": _scaled_mm,
+    "aten._weight_int8pack_mm": _int8_weight_mm,
     "quantized_decomposed.quantize_per_tensor": _quantize,
     "quantized_decomposed.quantize_per_channel_group": _quantize_groups,
     "quantized_decomposed.dequantize_per_tensor": _per_tensor,

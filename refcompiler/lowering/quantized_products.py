@@ -168,6 +168,7 @@ def _in_4_bits(
     middle = 0 if high < 8 else 8
     if not middle - 8 <= low <= high < middle + 8:
         return None
+    scale = scale.to(graphs.value(node).dtype)
     offset = (middle - torch.as_tensor(zero_point).to(scale.device).float()) * scale.float()
     return _int4_linear(node, tracer, x, bias, q.to(torch.int8) - middle, scale, offset)
 
@@ -196,8 +197,9 @@ def _int4_linear(
 
     def for_each_group(values: Tensor) -> Node:
         values = values.repeat_interleave(len(q) // len(values), 0)
-        values = values.repeat_interleave(length // size, 1).to(graphs.value(node).dtype)
-        return constant(values.contiguous())
+        values = values.repeat_interleave(length // size, 1).contiguous()
+        rounded = values.to(graphs.value(node).dtype)
+        return constant(rounded if rounded.eq(values).all() else values)
 
     def layer(x: Tensor, bias: Tensor | None, *weights: Tensor) -> Tensor:
         result = quantized.INT4_LINEAR(x.reshape(-1, x.shape[-1]), *weights)

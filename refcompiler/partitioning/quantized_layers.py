@@ -33,7 +33,8 @@ def describe(graph: Graph, in_pytorch: Collection[Node]) -> Iterator[str]:
 
 def _computed_in(node: Node, weight: Node, is_engine: bool) -> torch.dtype:
     if node.target is not quantized.LINEAR:
-        return graphs.value(weight).dtype
+        operands = graphs.tensors_in(graphs.value([weight, *node.all_input_nodes]))
+        return next((x for x in operands if x.is_floating_point()), operands[0]).dtype
     x, w = graphs.value(node.args[:2])
     if not is_engine:
         return w.dtype if quantized.has_kernel(x, w) else torch.float64

@@ -10,7 +10,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 
-from refcompiler.ir import graphs, symbols
+from refcompiler.ir import graphs, quantized, symbols
 from refcompiler.ir.ops import aten
 from refcompiler.storage.container import digest
 from refcompiler.storage.values import typed
@@ -23,8 +23,6 @@ _ASSERTS = (aten._assert_scalar.default, aten.sym_constrain_range_for_size.defau
 # `x[:]` is traced if the size has no upper bound, and `export.state` adds the other two.
 _VIEWS = (aten.slice.Tensor, aten.reshape_as.default, aten.detach.default)
 INCIDENTAL_OPS = frozenset(map(str, _ASSERTS + _VIEWS))  # two exports may differ in their counts
-# Their scale and zero point are numbers in the graph, but belong with the weights.
-_WITH_LITERAL_SCALES = [f"quantized_decomposed.{x}quantize_per_tensor.default" for x in ("", "de")]
 
 
 class Step(NamedTuple):
@@ -94,7 +92,7 @@ def _steps(graph: Graph) -> Iterator[Step]:
             continue
         is_op = isinstance(node.target, OpOverload)
         given = graphs.arguments(node).values() if is_op else (*node.args, node.kwargs)
-        if graphs.op_name(node) in _WITH_LITERAL_SCALES:
+        if graphs.op_name(node) in quantized.WITH_LITERAL_SCALES:
             given = node.args[:1] + node.args[3:]
         operands = map_aggregate(list(given), describe), node.meta.get(graphs.AUTOCAST)
         numbers[node] = len(numbers)

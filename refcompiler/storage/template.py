@@ -62,6 +62,10 @@ class Template:
         device: torch.device,
     ) -> nn.Module:
         """A module that traces as the model would, after `load_state_dict`."""
+        if any(graphs.op_name(x) in quantized.WITH_LITERAL_SCALES for x in self.graph.nodes):
+            raise OptionError(
+                "this model's scales are in its graph, not in its state dict; give refit the model"
+            )
         state_dict = subclasses.plain_tensors(state_dict)
         given = {name for name, x in state_dict.items() if torch.is_tensor(x)}
         for problem, names in (

@@ -81,6 +81,12 @@ def compile_lazily(model: Any, settings: Settings, loader: Iterable[Any] | None)
     options = {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)}
     if loader is not None and settings.enable_autocast:
         options[LOADER] = _Batches(loader)
+    parts = model.modules() if isinstance(model, torch.nn.Module) else ()
+    if any(hasattr(part, "fake_quant_enabled") for part in parts):
+        warn(
+            "torch.compile leaves FakeQuantize modules, and the layers that hold them, to PyTorch. "
+            "Freeze them with disable_observer and leave out ir='torch_compile', or convert the model"
+        )
     return _observed(model, options, weakref.WeakKeyDictionary())
 
 

@@ -115,7 +115,7 @@ def _can_move(node: Node, settings: Settings) -> bool:
 
 def _has_kernel(node: Node) -> bool:
     if node.target is quantized.INT4_LINEAR:
-        return quantized.has_int4_kernel(*graphs.value(node.args[:3]))
+        return quantized.has_int4_kernel(*graphs.value(node.args))
     return node.target is not quantized.LINEAR or quantized.has_kernel(*graphs.value(node.args[:2]))
 
 

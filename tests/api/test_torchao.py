@@ -152,6 +152,16 @@ def test_compare_layers_finds_the_layer_to_leave_unquantised():
         refcompiler.compare_layers(model, [rows()], reference=nn.Identity())
 
 
+@pytest.mark.parametrize("dtype, gain", [(torch.bfloat16, 1), (torch.float16, 1500)])
+@pytest.mark.parametrize("granularity", [ao.PerAxis(0), ao.PerGroup(128)])
+def test_a_zero_point_neither_cancels_nor_overflows(dtype, gain, granularity):
+    model = nn.Sequential(nn.Linear(4096, 64, bias=False)).to(DEVICE, dtype)
+    model[0].weight.normal_(0, 0.02)
+    ao.quantize_(model, ao.IntxWeightOnlyConfig(torch.int4, granularity, ao.MappingType.ASYMMETRIC))
+    x = (torch.randn(4, 4096, device=DEVICE).relu() * gain).to(dtype)
+    assert_agrees(build(model, x, **WHOLE), model, x)
+
+
 def convolutional():
     layers = nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Flatten(), nn.Linear(576, 16)
     layers[1].running_var.uniform_(0.1, 2)
@@ -176,6 +186,9 @@ def test_pt2e(is_dynamic):
         "0: int8 weights, runs in float32 in TensorRT",
         "4: int8 weights, runs in int8 in TensorRT",
     )
+    if not is_dynamic:
+        with pytest.raises(OptionError, match="scales are in its graph"):
+            refcompiler.refit(compiled, other.state_dict())
     traced = refcompiler.compile(model, ir="torch_compile", **WHOLE)
     with torch.backends.cudnn.flags(allow_tf32=False):
         for actual, eager in [

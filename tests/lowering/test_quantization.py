@@ -136,6 +136,13 @@ def test_scaled_mm(by_row):
     torch.testing.assert_close(compiled(X), layer(X))
 
 
+def test_int8_weight_kernel():
+    weight, scales, x = X.to(torch.int8), SCALES[:32].bfloat16(), X.sign().bfloat16()
+    compiled = whole(lambda x: torch._weight_int8pack_mm(x, weight, scales), x)
+    assert "int8 weights, runs in bfloat16" in refcompiler.explain(compiled)
+    assert torch.equal(compiled(x), (x.float() @ weight.float().T * scales).bfloat16())
+
+
 def static_linear(bounds, zero_point, dtype=torch.int8):
     weight, bias = (X * 1.5).to(dtype), ZEROS[:32].float()
 
@@ -193,12 +200,26 @@ def weight_only(kind):
         return lambda: Q.dequantize_per_channel_group(
             q, scales, zeros, *INT8, 128, torch.float32
         ), size
+    if kind == "packed":
+        pairs = q[:, :512].to(torch.uint8)
+        return lambda: torch.cat([pairs & 15, pairs >> 4], 1) * scales[:, :1], 0.5
     q = q.to(kind)
     return lambda: q.float() * scales[:, :1], 1
 
 
 @pytest.mark.parametrize(
-    "kind", [torch.int8, torch.uint8, FLOAT8, torch.float8_e5m2, "fake", "groups", "int4", "uint4"]
+    "kind",
+    [
+        torch.int8,
+        torch.uint8,
+        FLOAT8,
+        torch.float8_e5m2,
+        "fake",
+        "groups",
+        "int4",
+        "uint4",
+        "packed",
+    ],
 )
 def test_weights_are_not_widened(kind, tmp_path):
     (weight, size), x = weight_only(kind), torch.randn(4, 1024, device=DEVICE)
@@ -263,6 +284,17 @@ def test_frozen_fake_quantize_runs_in_an_engine():
 def test_fake_quantize_that_observes_says_how_to_freeze_it():
     with pytest.raises(ExportError, match=r"1 is a FakeQuantize.*disable_observer"):
         build(calibrated(FakeQuantize), X)
+
+
+def test_torch_compile_says_that_it_leaves_fake_quantize_to_pytorch():
+    with pytest.warns(refcompiler.RefCompilerWarning, match="leave out ir='torch_compile'"):
+        refcompiler.compile(calibrated(FakeQuantize), ir="torch_compile")
+
+
+def test_qint8_modules_are_refused_by_name():
+    model = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(64, 8)), {nn.Linear})
+    with pytest.raises(ExportError, match=r"0.* holds torch.qint8 weights"):
+        build(model, X.cpu())
 
 
 def test_fused_fake_quantize_says_how_to_convert_it():

@@ -55,15 +55,21 @@ def _exact_product(net: Network, *operands: Value) -> Value:
 
 @converter(quantized.INT4_LINEAR, dtypes=FLOATS, is_matmul=True)
 def int4_linear(net: Network, x: Value, packed: Value, scale: Value, offset: Value | None) -> Value:
-    """TensorRT has no zero points, so each group's offset multiplies that group's sum of `x`."""
     outputs, groups = scale.dims
     nibbles = net.layer("constant", (outputs, 2 * packed.dims[1]), packed.stored.view(INT4))
-    weight = net.layer(
-        "dequantize", nibbles, scale.to(x.dtype), net.library.dtypes[x.dtype], axis=1
-    )
-    result = multiply(net, x, weight, transpose_right=True)
-    if offset is not None:
-        grouped = x.reshape([x.shape[0], groups, weight.dims[1] // groups])
-        sums = net.reduce("SUM", grouped.widened(), [-1], False).to(x.dtype)
-        result = result + multiply(net, sums, offset.to(x.dtype), transpose_right=True)
-    return result
+    weight = net.layer("dequantize", nibbles, scale, net.library.dtypes[x.dtype], axis=1)
+    if offset is None:
+        return multiply(net, x, weight, transpose_right=True)
+    # TensorRT has no zero points. Adding `offset * sum(x)` for each group would make two large
+    # terms cancel. So each group's mean is taken out of `x`, and multiplied by the sum of the true
+    # weights. The offset is left with what rounding leaves of the mean, which is small.
+    size = weight.dims[1] // groups
+    grouped = x.reshape([x.shape[0], groups, size])
+    mean = net.reduce("AVG", grouped.widened(), [-1], False).to(x.dtype)
+    centred = grouped - mean.unsqueeze(-1)
+    rest = net.reduce("SUM", centred.widened(), [-1], False).to(x.dtype)
+    steps = quantized.unpack(packed.stored).unflatten(1, (groups, size)).sum(2, dtype=torch.float32)
+    sums = steps * scale.stored + size * offset.stored.float()
+    factors = Value(net, torch.cat([sums, offset.stored], 1)).to(x.dtype)
+    correction = multiply(net, net.concatenate([mean, rest], 1), factors, transpose_right=True)
+    return multiply(net, centred.reshape(x.shape), weight, transpose_right=True) + correction
