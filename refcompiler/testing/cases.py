@@ -82,10 +82,14 @@ class Random:
 
 @dataclasses.dataclass(frozen=True)
 class Net:
-    """A module with weights, built only when its case runs, in eval mode."""
+    """A module with weights, built only when its case runs, in eval mode.
+
+    `then` transforms it once it has its device and dtype, for instance to quantise it.
+    """
 
     build: Callable[[], nn.Module]
     dtype: torch.dtype = torch.float32
+    then: Callable[[nn.Module], nn.Module] | None = None
 
 
 class _Function(nn.Module):
@@ -128,7 +132,8 @@ class Case:
     one_frontend: bool | None = None
     # Its calls differ in Python values, shapes or strides, which only `torch.compile` can follow.
     recompiles: bool = False
-    # The model's casts must round as written. The oracle then allows no error for their dtypes.
+    # The model's casts must round as written. The oracle then allows no error for their dtypes,
+    # and no other step at a quantiser's rounding boundary.
     exact_casts: bool = False
     training: bool = False  # the model is in training mode, and its gradients are checked too
     requirement: str = ""  # one that it cites, beside those that the suite can infer
@@ -156,7 +161,8 @@ class Case:
             module = self.model.build()
             for part in module.modules():
                 _randomize_norm(part)
-        return module.train(self.training).to(device, self.model.dtype)
+        module = module.train(self.training).to(device, self.model.dtype)
+        return self.model.then(module) if self.model.then else module
 
     def calls(
         self, device: torch.device, count: int | None = None

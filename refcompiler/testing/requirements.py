@@ -9,9 +9,19 @@ DYNAMIC_SHAPES = "dynamic-shapes"
 TRAINING = "training"
 TORCH_TENSORRT = "torch-tensorrt"
 TORCH_COMPILE = "torch-compile"
+QUANTIZATION = "quantization"
 
 # A requirement's first digit is its profile's place in this list, counting from 1.
-PROFILES = (CORE, SPECIAL_VALUES, ALIASING, DYNAMIC_SHAPES, TRAINING, TORCH_TENSORRT, TORCH_COMPILE)
+PROFILES = (
+    CORE,
+    SPECIAL_VALUES,
+    ALIASING,
+    DYNAMIC_SHAPES,
+    TRAINING,
+    TORCH_TENSORRT,
+    TORCH_COMPILE,
+    QUANTIZATION,
+)
 
 TITLES = {
     "1.1": "Values agree with eager's",
@@ -34,6 +44,9 @@ TITLES = {
     "7.1": "Graph breaks do not change results",
     "7.2": "Calls follow changes to arguments and weights",
     "7.3": "The backend's name works with torch.compile",
+    "8.1": "Quantising rounds and saturates as in eager",
+    "8.2": "Scales, zero points and packed values are read as written",
+    "8.3": "A quantised model computes with its quantised values",
 }
 
 

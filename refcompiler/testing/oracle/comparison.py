@@ -10,11 +10,14 @@ import torch
 from torch import nn
 
 from refcompiler.testing import progress, requirements
+from refcompiler.testing.oracle import op_kinds
 from refcompiler.testing.oracle.lineage import Lineage
+from refcompiler.testing.oracle.quantization import Boundaries, Quantized, in_float32, steps
 from refcompiler.testing.oracle.records import (
     Call,
     Record,
     identical,
+    is_float8,
     is_unchanged,
     named_leaves,
     record,
@@ -33,6 +36,7 @@ FLOORS = {
     torch.bfloat16: 2.0**-7,
 }
 _TF32_FLOOR = 2.0**-10
+_CROSSING = 2  # a result may move this many times as far as boundary values can move it
 _GROSS = 0.01  # a relative error above this, and well beyond its bound, is more than lost digits
 _MOST_LISTED = 12  # of the other results that are wrong in a call
 _FEW = 32  # smaller results get more noisy runs, since one run's error may be small by luck
@@ -47,6 +51,17 @@ class Margin(NamedTuple):
     @property
     def used(self) -> float:
         return self.error / self.bound
+
+
+class _Values(NamedTuple):
+    """A float result and its references, all in float64."""
+
+    got: torch.Tensor
+    eager: torch.Tensor
+    exact: torch.Tensor
+    size: torch.Tensor  # the magnitude of `exact`, or 0 where a value is special
+    dtype: torch.dtype
+    kinds: str  # describes the result and eager's, for messages
 
 
 class Oracle:
@@ -77,11 +92,14 @@ class Oracle:
         self._exact_casts = exact_casts
         recorder = DtypeRecorder(exact_casts)
         self.eager = self._run_eager(recorder)
+        # Programs that share a case are not quantised just because one of them is.
+        self.is_quantized = recorder.is_quantized and not bundled
         self.ops = {name: sorted(dtypes) for name, dtypes in sorted(recorder.ops.items())}
         self._autocast = autocast_dtype(options)
         self._options, self._protected = options, protected
         self._half_accumulation = half_accumulation and not options.get("use_fp32_acc")
         self._narrowed = {torch.float32} if options.get("truncate_double") else set()
+        self._narrowed |= {torch.float32} if self.is_quantized else set()
         self._all_dtypes = dtypes = recorder.dtypes | self._narrowed
         self._tf32 = (
             tf32
@@ -99,6 +117,32 @@ class Oracle:
     @functools.cached_property
     def exact(self) -> list[Record]:
         return self._run_widened(None, 0) if self._all_dtypes else self.eager
+
+    @functools.cached_property
+    def _boundaries(self) -> Boundaries | None:
+        if self._exact_casts or not self.is_quantized:
+            return None
+        floor = FLOORS[self.precision.lowest]
+        floors = floor, max(floor, _TF32_FLOOR * self._tf32)
+        worst = [WORST_ELEMENT * each for each in floors]
+        # At lower precisions so many values cross that a typical error shows what they do.
+        typical = [max(each, WORST_ELEMENT * FLOORS[torch.float32]) for each in floors]
+        return Boundaries(self._run_quantized, worst, typical)
+
+    def _reach(self, index: int, name: str, like: torch.Tensor) -> torch.Tensor:
+        """The elements of a result that depend on a value at a rounding boundary."""
+        reach = torch.zeros_like(like, dtype=torch.bool)
+        for displaced in self._results(index, name, like, "displaced"):
+            reach |= ~identical(displaced, _as_tensor(self.exact[index].values[name]))
+        return reach
+
+    def _results(self, index: int, name: str, like: torch.Tensor, kind: str) -> list[torch.Tensor]:
+        """One result of each run of a kind, unless rounding has changed a data-dependent shape."""
+        if self._boundaries is None:
+            return []
+        runs = self.exact, *getattr(self._boundaries, kind)
+        results = [_as_tensor(run[index].values[name]) for run in runs]
+        return [x for x in results[1:] if x.shape == results[0].shape == like.shape]
 
     def allowance_for(self, index: int, name: str) -> tuple[Precision, float]:
         """How coarsely one result of one call may be computed, and its floor."""
@@ -142,6 +186,7 @@ class Oracle:
                 found.update(((index, name), x) for name, x in leaves.items())
             return found
 
+        recorder.is_quantized = any(op_kinds.is_torchao(type(x)) for x in module.parameters())
         before = {key: x.clone() if torch.is_tensor(x) else x for key, x in inputs().items()}
         # A buffer's infinities are the model's own business, as those of a causal mask are.
         self.has_special_inputs = any(_is_special(x) for k, x in before.items() if k[0] is not None)
@@ -154,9 +199,16 @@ class Oracle:
         return records
 
     def _run_widened(self, noise: Precision | None, seed: int) -> list[Record]:
+        if self.is_quantized:
+            return self._run_quantized(Quantized(noise, seed, self._exact_casts))
         module, calls = self._build().double(), list(map(widen_call, self._calls()))
         with progress.stage("eager"):
             return self._run(module, calls, Float64(noise, seed, self._exact_casts), torch.float64)
+
+    def _run_quantized(self, mode: Quantized) -> list[Record]:
+        calls = [widen_call(call, torch.float32) for call in self._calls()]
+        with progress.stage("eager"):
+            return self._run(in_float32(self._build()), calls, mode, torch.float32)
 
     def _run(
         self, module: nn.Module, calls: Sequence[Call], mode: Any, default: torch.dtype
@@ -225,11 +277,26 @@ class Oracle:
                 yield Wrong(f"{name} is {got!r}, but eager gives {expected!r}")
         elif self.closest is not None and torch.equal(got, expected):
             return  # eager's own result is always right, and one margin has been noted
-        elif expected.is_floating_point():
+        elif expected.is_floating_point() and not is_float8(expected.dtype):
             yield from self._float_faults(index, name, got)
         else:
-            rule = f"it must match exactly\n{_kinds(got, expected)}"
-            yield from _mismatches(got != expected, name, got, expected, rule, "value")
+            bad = ~identical(got, expected) if is_float8(got.dtype) else got != expected
+            rule = "it must match exactly"
+            if self._boundaries and bad.any():
+                bad &= ~self._has_crossed(index, name, got)
+                rule += ", but for one step at a rounding boundary"
+            rule += f"\n{_kinds(got, expected)}"
+            yield from _mismatches(bad, name, got, expected, rule, "value")
+
+    def _has_crossed(self, index: int, name: str, got: torch.Tensor) -> torch.Tensor:
+        """The elements of an integer or float8 result that a rounding boundary accounts for."""
+        exact = self.exact[index].values[name]
+        if exact.shape != got.shape or got.is_complex():
+            return torch.zeros_like(got, dtype=torch.bool)
+        crossed = self._results(index, name, got, "crossed")
+        most = max((int((steps(x) - steps(exact)).abs().max()) for x in crossed), default=0)
+        most *= 1 if got.itemsize == 1 else _CROSSING  # a wider one is a sum of quantised values
+        return (steps(got) - steps(exact)).abs() <= most * self._reach(index, name, got)
 
     def _float_faults(self, index: int, name: str, got: torch.Tensor) -> Iterator[Wrong]:
         eager, exact = (_as_tensor(run[index].values[name]) for run in (self.eager, self.exact))
@@ -249,16 +316,32 @@ class Oracle:
             if requirements.SPECIAL_VALUES in self.profiles:
                 yield from _mismatches(unmatched & is_due, name, got, eager, rule, "special value")
         exact = torch.where(exact.isfinite(), exact, eager)
-        compared = ~special
-        if not compared.any():
-            return
+        size, reach = exact.abs().nan_to_num(0, 0, 0) * ~special, self._reach(index, name, got)
+        values = _Values(got, eager, exact, size, dtype, kinds)
+        if (compared := ~special & ~reach).any():
+            yield from self._bound_faults(index, name, values, compared, [])
+        if (compared := ~special & reach).any():
+            crossed = self._results(index, name, got, "crossed")
+            yield from self._bound_faults(index, name, values, compared, crossed)
 
-        def errors(values: torch.Tensor) -> torch.Tensor:
-            return (values - exact).nan_to_num(0, 0, 0).abs() * compared
+    def _bound_faults(
+        self,
+        index: int,
+        name: str,
+        values: _Values,
+        compared: torch.Tensor,
+        crossed: Sequence[torch.Tensor],
+    ) -> Iterator[Wrong]:
+        """Hold the `compared` elements to their bounds, which the `crossed` results widen."""
+        got, eager, exact, size, dtype, kinds = values
+        as_eager = identical(got, eager)
 
-        error, size = errors(got), exact.abs().nan_to_num(0, 0, 0) * compared
+        def errors(result: torch.Tensor) -> torch.Tensor:
+            return (result - exact).nan_to_num(0, 0, 0).abs() * compared
+
+        error = errors(got)
         scale, spacing = _rms(size), torch.finfo(dtype).tiny * torch.finfo(dtype).eps
-        reference_errors = [errors(eager)]
+        reference_errors = [errors(eager), *(errors(x) * _CROSSING / MULTIPLE for x in crossed)]
         precision, floor = self.allowance_for(index, name)
         # Runs with simulated rounding noise only widen the bounds, so make them only on failure.
         for samples in range((4 if got.numel() < _FEW else 1) + 1):

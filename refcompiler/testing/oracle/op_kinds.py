@@ -1,4 +1,4 @@
-"""The ops that add up many terms, and whose rounding therefore depends on the order of the sum.
+"""The ops whose rounding a backend may change: those that sum many terms, and those that quantise.
 
 They are listed by name, since not every supported release of torch has them all.
 """
@@ -38,12 +38,16 @@ _RECURRENT = _names(
     miopen_rnn_backward mkldnn_rnn_layer_backward
     """
 )
+_QUANTIZED_MATMULS = _names(
+    "_int_mm _scaled_mm _weight_int8pack_mm _weight_int4pack_mm _weight_int4pack_mm_for_cpu"
+)
 # Everything that sums products, and so may use TF32 or a half-precision accumulator.
 MATMULS = (
     MATRIX_MULTIPLIES
     | CONVOLUTIONS
     | _ATTENTION
     | _RECURRENT
+    | _QUANTIZED_MATMULS
     | _names(
         "mv addmv dot vdot linear _trilinear cdist _cdist_forward _cdist_backward _euclidean_dist"
     )
@@ -89,6 +93,27 @@ SCANS = _names("cumsum cumprod")
 # A product is a sum of logarithms, and its relative error grows in the same way.
 _OTHER_SUMS = _names("logsumexp prod cumprod")
 CONTAIN_A_SUM = SOFTMAXES | _CENTRING_NORMS | _OTHER_NORMS | _LOSSES | _OTHER_SUMS
+
+# In a quantised model, these round their first argument to a grid. So does a cast to float8.
+QUANTIZERS = _names(
+    """
+    round quantize_per_tensor quantize_per_channel quantize_per_channel_group quantize_per_token
+    fake_quantize_per_tensor_affine_cachemask fake_quantize_per_channel_affine_cachemask
+    _fake_quantize_per_tensor_affine_cachemask_tensor_qparams quantize_affine_float8_non_decomposed
+    """
+)
+
+
+def is_quantized(op: Any) -> bool:
+    """Whether only a quantised model would run this op."""
+    name, namespace = name_of(op), getattr(op, "namespace", "")
+    is_atens = name in _QUANTIZED_MATMULS or "fake_quantize" in name
+    return is_atens or namespace in ("quantized_decomposed", "torchao")
+
+
+def is_torchao(kind: type) -> bool:
+    """Whether this is the class of one of torchao's quantised tensors."""
+    return kind.__module__.startswith("torchao.")
 
 
 def subtracts_its_mean(name: str, args: Any) -> bool:

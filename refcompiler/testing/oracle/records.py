@@ -63,13 +63,22 @@ def copy_of(x: torch.Tensor, on_cpu: bool) -> torch.Tensor:
     return (x.to("cpu", copy=True) if on_cpu else x.clone()).detach()
 
 
+def is_float8(dtype: object) -> bool:
+    return isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize == 1
+
+
 def identical(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    if is_float8(first.dtype):
+        first, second = first.float(), second.float()
     return (first == second) | (first.isnan() & second.isnan())
 
 
 def is_unchanged(now: torch.Tensor, before: torch.Tensor) -> bool:
     if (now.dtype, now.shape) != (before.dtype, before.shape):
         return False
+    if type(now) is type(before) and hasattr(now, "__tensor_flatten__"):  # such as torchao's
+        parts = now.__tensor_flatten__()[0]
+        return all(is_unchanged(getattr(now, name), getattr(before, name)) for name in parts)
     return now.device == before.device and (
         torch.equal(now, before) or bool(identical(now, before).all())
     )

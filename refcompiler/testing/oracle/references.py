@@ -13,6 +13,7 @@ import torch
 from refcompiler.ir import control_flow
 from refcompiler.ir.ops import is_view
 from refcompiler.testing.oracle import dispatch, op_kinds
+from refcompiler.testing.oracle.records import is_float8
 from refcompiler.torch_compat import (
     OpOverload,
     TorchDispatchMode,
@@ -43,7 +44,7 @@ class Precision:
 
 
 class DtypeRecorder(TorchDispatchMode):
-    """Records an eager run's ops and float dtypes, and whether it has a matmul or convolution."""
+    """Records an eager run's ops and float dtypes, and whether it has a matmul or is quantised."""
 
     supports_higher_order_operators = True
 
@@ -51,7 +52,7 @@ class DtypeRecorder(TorchDispatchMode):
         super().__init__()
         self.exact_casts = exact_casts
         self.dtypes: set[torch.dtype] = set()
-        self.has_matmul = False
+        self.has_matmul = self.is_quantized = False
         self.ops: dict[str, set[str]] = collections.defaultdict(set)  # and the dtypes of each
         self.counts: collections.Counter[str] = collections.Counter()
 
@@ -61,6 +62,7 @@ class DtypeRecorder(TorchDispatchMode):
         leaves = pytree.tree_leaves((args, result))
         # An op's dtype is that of its first tensor that is no mask or index, if it has one.
         tensors = sorted(filter(torch.is_tensor, leaves), key=lambda x: x.dtype in _SELECTORS)
+        self.is_quantized |= op_kinds.is_quantized(func) or any(is_float8(x.dtype) for x in tensors)
         names = [str(x.dtype).removeprefix("torch.") for x in tensors]
         self.ops[dispatch.packet_name(func)].update(names[:1])
         self.counts[dispatch.packet_name(func)] += 1
@@ -103,7 +105,7 @@ class Float64(TorchDispatchMode):
         name = op_kinds.name_of(func)
         is_matmul = name in op_kinds.MATMULS
         sums = is_matmul or name in op_kinds.SUMS
-        if not (self.noise and _only_computes(func)):
+        if not (self.noise and only_computes(func)):
             return pytree.tree_map(widen, func(*args, **kwargs))
         disturbs = sums or self.noise.every_op
         centres = op_kinds.subtracts_its_mean(name, args)
@@ -175,7 +177,7 @@ def _half_sum_noise(terms: int) -> float:
     return 2.0**-12 * math.sqrt(max(terms / 32, 1))
 
 
-def _only_computes(op: Any) -> bool:
+def only_computes(op: Any) -> bool:
     return isinstance(op, OpOverload) and not (is_view(op) or schema(op).is_mutable)
 
 
@@ -199,19 +201,21 @@ def _terms(args: Sequence[Any], name: str) -> int:
 
 
 def _is_float(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_floating_point()
+    """Float8 does not count: like an integer, it holds quantised values exactly."""
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.itemsize > 1
 
 
-def widen(value: Any) -> Any:
-    """Convert a float tensor or dtype to float64. Anything else is returned as it is."""
-    if isinstance(value, torch.dtype) and value.is_floating_point:
-        return torch.float64
-    return value.double() if _is_float(value) else value
+def widen(value: Any, dtype: torch.dtype = torch.float64) -> Any:
+    """Convert a float tensor or dtype to `dtype`. Anything else is returned as it is."""
+    if isinstance(value, torch.dtype) and value.is_floating_point and not is_float8(value):
+        return dtype
+    return value.to(dtype) if _is_float(value) else value
 
 
-def widen_call(call: Any) -> Any:
+def widen_call(call: Any, dtype: torch.dtype = torch.float64) -> Any:
     """Like `widen`, but the tensors keep their strides and their aliasing."""
-    return pytree.tree_map(widen, _with_memory_converted(call, _is_float, torch.Tensor.double))
+    convert = functools.partial(widen, dtype=dtype)
+    return pytree.tree_map(convert, _with_memory_converted(call, _is_float, convert))
 
 
 def moved(call: Any, device: torch.device) -> Any:

@@ -28,6 +28,7 @@ def needed(case: Case, oracle: Oracle | None = None) -> list[str]:
         "7.2": case.recompiles,
         "3.2": oracle and oracle.writes and not case.training,
         "2.1": oracle and oracle.has_special_inputs,
+        "8.3": oracle and oracle.is_quantized and not case.requirement,
     }
     found = [number for number, is_so in holds.items() if is_so]
     return [*dict.fromkeys([*found, *filter(None, [case.requirement])])] or ["1.1"]
