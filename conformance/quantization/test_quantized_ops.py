@@ -6,11 +6,17 @@ import torch
 
 from refcompiler.testing.cases import Cases, Net, Random
 
-from ..common import INF, NAN
+from ..common import INF, NAN, quick_if
 from .recipes import FP8, INT8, PT2E, UINT8, Bound, int4_mm, int4pack
 
 cases = Cases("quantized-ops", one_frontend=True, requirement="8.2")
 rounding = partial(cases.add, requirement="8.1")
+
+
+def ending(function, *constants):
+    """Fix the last arguments, since `torch.export` takes no dtype as an input."""
+    return lambda *tensors: function(*tensors, *constants)
+
 
 GRIDS = {
     "int8": (0, *INT8),
@@ -23,16 +29,18 @@ EXACT = {
     "ties": torch.arange(-40, 40) / 8,
     "saturation": torch.tensor([-1e6, -64.5, -32.25, -32, -31.75, 31.75, 32, 63, 63.25, 70, 1e6]),
 }
-for grid, (zero, low, high, dtype) in GRIDS.items():
-    for op, function in {
-        "quantize": lambda x, scale, *how: PT2E.quantize_per_tensor(x, scale, *how),
-        "fake": lambda x, scale, *how: torch.fake_quantize_per_tensor_affine(x, scale, *how[:3]),
+for grid, how in GRIDS.items():
+    for op, (function, rest) in {
+        "quantize": (PT2E.quantize_per_tensor, how),
+        "fake": (torch.fake_quantize_per_tensor_affine, how[:3]),
     }.items():
-        how, tier = (zero, low, high, dtype), "standard" if op == "quantize" else "full"
         for name, x in EXACT.items():
-            first = "quick" if (op, name, grid) == ("quantize", "ties", "int8") else tier
-            rounding(f"{op}/{name}/{grid}", function, x, 0.25, *how, exact_casts=True, tier=first)
-        rounding(f"{op}/random/{grid}", function, Random(64, 256), 0.021, *how, tier="full")
+            label, model = f"{op}/{name}/{grid}", ending(function, 0.25, *rest)
+            tier = quick_if(label == "quantize/ties/int8") if op == "quantize" else "full"
+            rounding(label, model, x, exact_casts=True, tier=tier)
+        rounding(
+            f"{op}/random/{grid}", ending(function, 0.021, *rest), Random(64, 256), tier="full"
+        )
 
 
 def codes(*shape, low=-128, high=127, dtype=torch.int8):
@@ -45,8 +53,8 @@ def scales(*shape):
 
 for name, (low, high, dtype) in {"int8": INT8, "uint8": UINT8}.items():
     q = codes(8, 32, low=low, high=high, dtype=dtype)
-    function = lambda *args: PT2E.dequantize_per_tensor(*args)  # noqa: E731
-    cases.add(f"dequantize/zero-point/{name}", function, q, 0.03, low + 200, low, high, dtype)
+    model = ending(PT2E.dequantize_per_tensor, 0.03, low + 200, low, high, dtype)
+    cases.add(f"dequantize/zero-point/{name}", model, q)
 
 # Every axis has the same size, so only the values show a wrong one.
 for axis in range(3):
@@ -55,7 +63,7 @@ for axis in range(3):
         "dequantize": (PT2E.dequantize_per_channel, codes(4, 4, 4)),
     }.items():
         held = torch.tensor([0.01, 0.02, 0.03, 0.05]), torch.tensor([-9, 0, 4, 30])
-        net = Net(partial(Bound, lambda *args, op=op, axis=axis: op(*args, axis, *INT8), *held))
+        net = Net(partial(Bound, ending(op, axis, *INT8), *held))
         cases.add(f"{name}/axis-{axis}", net, x, tier="standard" if axis == 1 else "full")
 
 
@@ -84,11 +92,10 @@ for dtype in (FP8, torch.float8_e5m2):
         "saturation": torch.tensor([-1e9, -1.1 * top, -top, 0.97 * top, 1.01 * top, 1e9]),
         "nan": torch.tensor([NAN, INF, -INF, 1]),
     }.items():
-        function = lambda x, top, dtype: x.clamp(-top, top).to(dtype)  # noqa: E731
-        rounding(f"{name}/{label}", function, x, top, dtype, exact_casts=True, tier=tier)
-    rounding(
-        f"{name}/random", lambda x, dtype: (x * 37).to(dtype), Random(64, 256), dtype, tier=tier
-    )
+        model = ending(lambda x, top, dtype: x.clamp(-top, top).to(dtype), top, dtype)
+        rounding(f"{name}/{label}", model, x, exact_casts=True, tier=tier)
+    model = ending(lambda x, dtype: (x * 37).to(dtype), dtype)
+    rounding(f"{name}/random", model, Random(64, 256), tier=tier)
     rounding(f"{name}/every-value", lambda x: x.float(), every, exact_casts=True, tier=tier)
 
 
@@ -126,8 +133,8 @@ def scaled_mm(a, b, scale_a, scale_b, bias=None, dtype=torch.bfloat16):
 
 
 A, B, HALF_BIAS = fp8(32, 64), fp8(32, 64), Random(32, dtype=torch.float16)
-cases.add("scaled_mm/tensors", scaled_mm, A, B, scales(), scales(), None, torch.float32)
-cases.add("scaled_mm/bias", scaled_mm, A, B, scales(), scales(), HALF_BIAS, torch.float16)
+cases.add("scaled_mm/tensors", ending(scaled_mm, None, torch.float32), A, B, scales(), scales())
+cases.add("scaled_mm/bias", ending(scaled_mm, torch.float16), A, B, scales(), scales(), HALF_BIAS)
 cases.add("scaled_mm/rows", scaled_mm, A, B, scales(32, 1), scales(1, 32))
 cases.add("scaled_mm/e5m2", scaled_mm, fp8(32, 64, dtype=torch.float8_e5m2), B, scales(), scales())
 
