@@ -9,6 +9,8 @@ from refcompiler.testing import zoo
 from refcompiler.testing.benchmark.generation import Generation
 from refcompiler.testing.cases import Cases, Dynamic, Guarded, Net, Random
 
+from . import quantizers
+
 workloads = Cases("bench")
 ON_DEVICE = {"cuda": [], "cpu": []}
 SMALL = {"width": 64, "heads": 2, "depth": 2}
@@ -17,6 +19,11 @@ SMALL = {"width": 64, "heads": 2, "depth": 2}
 def add(device, name, model, *args, **fields):
     workloads.add(name, model, *args, **fields)
     ON_DEVICE[device].append(workloads.by_id[f"bench/{name}".replace("torch.", "")])
+
+
+def add_float8(device, name, build, sample):
+    model = Net(build, float16, partial(quantizers.static_float8, sample))
+    add(device, f"{name}/fp8", model, sample, needs=["torchao"])
 
 
 def images(side):
@@ -68,6 +75,8 @@ for name, (build, inputs) in FULL_SIZE.items():
             options={"enable_autocast": True, "autocast_low_precision_type": float16},
             output_dtypes=[float16] * (2 if build is zoo.Bert else 1),
         )
+add_float8("cuda", "vit_b_16/b32", zoo.ViT, images(224)(32, float16))
+add_float8("cuda", "bert_base/b32", zoo.Bert, tokens(32, float16))
 add("cuda", "convnext_t/b32/float16", Net(zoo.ConvNeXt, float16), images(224)(32, float16))
 add(
     "cuda",
@@ -117,6 +126,7 @@ add(
     options={"enable_autocast": True, "autocast_low_precision_type": torch.bfloat16},
     output_dtypes=[torch.bfloat16],
 )
+add_float8("cpu", "small_bert/b1", small_bert, tokens(1, float16))
 add("cpu", "five_ops/float32", five_small_ops, *[Random(64, 64)] * 2)
 add("cpu", "interrupted/float32", Net(partial(Interrupted, 128)), Random(64, 128))
 add("cpu", "small_bert/dynamic/float32", Net(small_bert), tokens(2, float32, Dynamic(8, 32, 128)))
@@ -135,13 +145,21 @@ def llama_on_gpu():
 
 def generation(name, model, prompt):
     args = tokens(1, None, Guarded(1, 1, prompt)), torch.tensor(0)
-    case = Generation(f"bench/{name}", model, args)
+    case = Generation(f"bench/{name}", model, args, needs=["torchao"] if model.then else [])
     workloads.defer(name, lambda *_: case, case.tier)
     return case
 
 
 small_llama = partial(zoo.Llama, 1000, 64, key_heads=1, **SMALL)
 DECODING = {
-    "cuda": [generation("llama_1b/float16", Net(llama_on_gpu, float16), 128)],
-    "cpu": [generation("small_llama/float32", Net(small_llama), 16)],
+    "cuda": [
+        generation("llama_1b/float16", Net(llama_on_gpu, float16), 128),
+        generation(
+            "llama_1b/int4", Net(llama_on_gpu, torch.bfloat16, quantizers.int4_weights), 128
+        ),
+    ],
+    "cpu": [
+        generation("small_llama/float32", Net(small_llama), 16),
+        generation("small_llama/int4", Net(small_llama, then=quantizers.int4_weights), 16),
+    ],
 }

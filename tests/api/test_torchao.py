@@ -24,6 +24,12 @@ WHOLE = {"min_block_size": 1, "require_full_compilation": True}
 FLOAT8 = "float8_e4m3fn"
 
 
+@pytest.fixture(autouse=True)
+def no_global_settings(monkeypatch):
+    """Most of torchao's recipes would change Inductor's, and float32's precision, for good."""
+    monkeypatch.setattr(ao.utils, "recommended_inductor_config_setter", lambda: None)
+
+
 def int4():
     if DEVICE == "cpu":
         return cpu_int4.PrototypeInt4WeightOnlyConfig(group_size=32)
