@@ -91,6 +91,9 @@ SCALARS = [(LAST, 0), (LAST, -2), (LAST, 1.5), (FIRST, 3)]
 # Where a formula cancels, saturates or overflows, and where a float is too large for an integer.
 BANDS = [(-1e-7, 1e-7), (-20, -12), (12, 20), (90, 110), (-110, -90), (-5e9, 5e9), (1e20, 1e21)]
 HALF_BANDS = [(-3, 3), (-1e-3, 1e-3), (-16, -11), (11, 16), (260, 900), (-6e4, 6e4)]
+# Here `exp` overflows, but half of it does not.
+BANDS += [(88.75, 89.4), (-89.4, -88.75)]
+HALF_BANDS += [(11.1, 11.75), (-11.75, -11.1)]
 # No divisor is 0, and no quotient overflows.
 SIGNED = torch.tensor([-127, -8, -3, -1, 1, 2, 7, 8, 127], dtype=torch.int8)
 UNSIGNED = torch.tensor([1, 2, 7, 8, 127, 128, 200, 255], dtype=torch.uint8)
