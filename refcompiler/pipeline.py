@@ -35,6 +35,7 @@ from refcompiler.lowering import (
     quantized_products,
     regions,
     sizes,
+    strides,
 )
 from refcompiler.lowering.decomposer import Decomposer
 from refcompiler.lowering.subgraphs import SubgraphTracer
@@ -169,6 +170,7 @@ def write_caches_in_place(c: Compilation) -> None:
 
 
 def lower_quantized_layers(c: Compilation) -> None:
+    strides.resolve(c.graph, c.tracer, c.settings)  # while the examples have eager's strides
     quantization.expand(c.graph, c.tracer, c.settings)
     quantized_products.fuse(c.graph, c.tracer, c.settings)
 

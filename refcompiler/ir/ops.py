@@ -17,6 +17,7 @@ def family(names: str) -> frozenset[OpOverload]:
 
 # Their results depend on how an operand lies in memory, and not only on its values.
 AS_STRIDED = family("as_strided as_strided_ as_strided_copy as_strided_scatter")
+CASTS = family("to _to_copy")
 CONVOLUTIONS = frozenset({aten.conv1d.default, aten.conv2d.default, aten.conv3d.default})
 DROPOUTS = family("dropout feature_dropout alpha_dropout feature_alpha_dropout")
 UNINITIALISED = family("empty empty_like empty_permuted empty_strided new_empty new_empty_strided")

@@ -180,7 +180,7 @@ def _define(function: Callable[..., Tensor], like: Callable[..., Tensor]) -> OpO
 
 
 _library = torch.library.Library("refcompiler", "FRAGMENT")
-DEQUANTIZE = _define(dequantize, lambda q, _, __, dtype: q.new_empty(q.shape, dtype=dtype))
+DEQUANTIZE = _define(dequantize, lambda q, _, __, dtype: torch.empty_like(q, dtype=dtype))
 LINEAR = _define(
     quantized_linear, lambda x, w, *rest: x.new_empty(x.shape[0], len(w), dtype=rest[3])
 )

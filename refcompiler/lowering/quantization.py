@@ -25,7 +25,7 @@ from refcompiler.torch_compat import OpOverload
 
 logger = logging.getLogger(__name__)
 
-_SCALING = ops.family("to _to_copy mul div")
+_SCALING = ops.CASTS | ops.family("mul div")
 _STILL_OBSERVING = (
     "it can update its scale on each call; to freeze it, convert the model (convert_pt2e), or "
     "prepare it with FakeQuantize in place of FusedMovingAvgObsFakeQuantize"
@@ -74,9 +74,11 @@ def _definition(node: Node) -> Callable[..., Any] | None:
 
 def _before_float64(argument: Any) -> Any:
     """PyTorch keeps float32 scales in float64, which TensorRT lacks."""
-    is_cast = isinstance(argument, Node) and argument.target is ops.aten._to_copy.default
-    is_widened = is_cast and graphs.value(argument).dtype == torch.float64
-    return argument.args[0] if is_widened else argument
+    if not isinstance(argument, Node) or argument.target not in ops.CASTS:
+        return argument
+    before, after = graphs.value([argument.args[0], argument])
+    is_widened = (before.dtype, after.dtype) == (torch.float32, torch.float64)
+    return argument.args[0] if is_widened and before.device == after.device else argument
 
 
 def _narrowed(argument: Any) -> Any:

@@ -16,7 +16,7 @@ from refcompiler.lowering.subgraphs import SubgraphTracer
 from refcompiler.options.settings import Settings
 from refcompiler.support.registry import FLOAT8, FLOATS, has_int4
 
-_CASTS, _PADS = ops.family("to _to_copy"), ops.family("pad constant_pad_nd")
+_PADS = ops.family("pad constant_pad_nd")
 _UNPACKING_OPS = 10  # what a 4-bit layer counts as, since PyTorch would have to unpack its weights
 _MAX_GROUP = 256  # the most weights that share a scale in TensorRT's 4-bit matmul
 
@@ -49,7 +49,7 @@ def fuse(graph: Graph, tracer: SubgraphTracer, settings: Settings) -> None:
 
 def _operand(node: Any, transposed: bool = False) -> _Operand | None:
     """What a node dequantises, if it does so and then at most casts and transposes."""
-    while node.target in _CASTS or _transposes(node):
+    while node.target in ops.CASTS or _transposes(node):
         if graphs.value(node).dtype not in FLOATS or graphs.PINNED in node.meta:
             return None
         transposed, node = transposed != _transposes(node), node.args[0]

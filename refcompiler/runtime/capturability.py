@@ -9,11 +9,11 @@ from refcompiler.torch_compat import OpOverload
 
 _COPIES = ops.family("copy _to_copy")
 _ADVANCED_INDEXING = ops.family("index index_put _unsafe_index _unsafe_index_put")
-# Composite ops that are often left to PyTorch whole, and are known to be safe.
+# Ops that are often left to PyTorch whole, and are known to be safe.
 _COMMON = ops.family(
     """
     adaptive_avg_pool2d batch_norm conv1d conv2d conv3d conv_transpose2d dropout group_norm
-    layer_norm log_softmax max_pool2d softmax
+    layer_norm log_softmax max_pool2d softmax _int_mm _scaled_mm _weight_int4pack_mm
     """
 )
 

@@ -61,6 +61,7 @@ OPS = {
     "fake-mask": lambda x: torch.ops.aten.fake_quantize_per_tensor_affine_cachemask(
         x, 0.5, 0, -8, 7
     ),
+    "strided": lambda x: round_trip("per_tensor", 0.25, 3, *INT8)(x.T)[1].as_strided([9], [5]) + 1,
     "float8": lambda x: (q := x.to(FLOAT8), q.T.float()),
 }
 # Their scales are not powers of two, so these get values that are far from any tie.

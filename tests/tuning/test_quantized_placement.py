@@ -69,6 +69,7 @@ def test_four_bit_weights_are_repacked_for_pytorch(clock, tmp_path):  # noqa: F8
     clock.faster, (model, x) = "int4_linear", four_bit_layers()
     compiled = build(model, x, placement="measured")
     assert fallbacks(compiled).count("aten._weight_int4pack_mm.default") == 1
+    assert compiled.convention.is_capturable
     assert (reloaded(compiled, tmp_path)(x) - model(x)).norm() < 2**-6 * model(x).norm()
 
 
