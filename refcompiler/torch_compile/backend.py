@@ -85,7 +85,7 @@ def compile_lazily(model: Any, settings: Settings, loader: Iterable[Any] | None)
     if any(hasattr(part, "fake_quant_enabled") for part in parts):
         warn(
             "torch.compile leaves FakeQuantize modules, and the layers that hold them, to PyTorch. "
-            "Freeze them with disable_observer and leave out ir='torch_compile', or convert the model"
+            "Freeze them with disable_observer and leave out ir='torch_compile', or convert them"
         )
     return _observed(model, options, weakref.WeakKeyDictionary())
 
