@@ -6,6 +6,7 @@ from copy import deepcopy
 from math import nan
 
 import torch
+import torch.ao.quantization.fx._decomposed
 import torch.nn.functional as F
 from torch import tensor
 from torch.utils._pytree import tree_leaves
@@ -30,6 +31,14 @@ def run(function, args):
 
 def grid(*shape):
     return torch.arange(float(torch.Size(shape).numel())).reshape(shape)
+
+
+PT2E, INT8 = torch.ops.quantized_decomposed, (1.0, 0, -128, 127, torch.int8)
+
+
+def int8_product(x, w):
+    x = PT2E.dequantize_per_tensor(PT2E.quantize_per_tensor(x, *INT8), *INT8)
+    return x @ PT2E.dequantize_per_tensor(w, *INT8)
 
 
 FAULTS = {
@@ -73,6 +82,19 @@ FAULTS = {
     "antialias_corners": (
         lambda x: F.interpolate(x, (1, 2), mode="bilinear", antialias=True, align_corners=True),
         grid(1, 1, 1, 6),
+    ),
+    "quantize_limits": (
+        lambda x: PT2E.quantize_per_tensor(x, 1.0, 0, -8, 7, torch.int8),
+        tensor([20.0]),
+    ),
+    "quantize_float8": (
+        lambda x: PT2E.quantize_per_tensor(x, 1.0, 0, -448, 448, torch.float8_e4m3fn).float(),
+        tensor([1.25]),
+    ),
+    "int8_product": (
+        int8_product,
+        torch.full((1, 2), 127.0),
+        torch.full((2, 1), 127, dtype=torch.int8),
     ),
 }
 
