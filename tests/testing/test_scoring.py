@@ -38,7 +38,7 @@ def test_an_unclaimed_profile_costs_nothing():
     assert list(summary.by_profile(report)) == [
         "Correctness: core 100% (2/2)",
         "Profiles not claimed: special-values, aliasing, dynamic-shapes, torch-tensorrt, "
-        "torch-compile",
+        "torch-compile, quantization",
         "Acceleration: 50% (1/2)",
     ]
 
