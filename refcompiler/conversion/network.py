@@ -122,7 +122,7 @@ class Network:
     def elementwise(self, op: str, left: Operand, right: Operand) -> Value:
         operation = getattr(self.trt.ElementWiseOperation, op)
         operands = self._aligned(left, right)
-        if op == "PROD":
+        if op in ("PROD", "DIV"):  # TensorRT may turn a division into a product
             operands = [
                 x.fusion_barrier() if x.rank and self.needs("lost-bias", x) else x for x in operands
             ]

@@ -12,7 +12,7 @@ from refcompiler.conversion import builder, library
 from refcompiler.conversion.workarounds import table
 from refcompiler.support import registry
 
-from ..models import DEVICE, assert_close_at_tf32, build
+from ..models import DEVICE, Function, assert_close_at_tf32, build
 from ..runtime.test_simulator_against_engine import convolution, matmul, translated
 
 generator = torch.Generator().manual_seed(0)
@@ -146,3 +146,10 @@ def test_a_users_converter_with_an_unsafe_layer_is_refused_on_every_device(monke
     with pytest.warns(refcompiler.RefCompilerWarning, match="runs in PyTorch.*is not safe"):
         compiled = build(torch.neg, x, pass_through_build_failures=False)
     assert torch.equal(compiled(x), -x)
+
+
+@pytest.mark.parametrize("activation", [F.relu, F.gelu])
+def test_a_division_after_an_activation_keeps_the_bias(activation):
+    linear, x = torch.nn.Linear(32, 128).to(DEVICE), torch.randn(16, 2, 32, device=DEVICE)
+    model = torch.nn.Sequential(linear, Function(lambda y: activation(y) / 3))
+    assert_close_at_tf32(build(model, x)(x), model(x))

@@ -173,7 +173,7 @@ WORKAROUNDS = {
         "Put a fusion barrier before those that differ in this from the network's first.",
     ),
     "lost-bias": Workaround(
-        "`relu(linear(x)) * y` loses the bias, and so does GELU.",
+        "`relu(linear(x)) * y` loses the bias, and so do GELU and a division.",
         "Put a fusion barrier after the activation.",
         _is_activated_matmul,
     ),
