@@ -44,7 +44,8 @@ def expand(graph: Graph, tracer: SubgraphTracer, settings: Settings) -> None:
         first, *rest = graphs.arguments(node).values() if is_op else node.args
         try:
             with graph.inserting_before(node):
-                result = tracer.splice(node, function, first, *map(_before_float64, rest))
+                rest = [_without_float64(each, tracer) for each in rest]
+                result = tracer.splice(node, function, first, *rest)
         except Exception as error:  # the op stays, and runs in PyTorch
             logger.debug("rewriting %s failed", graphs.describe(node), exc_info=True)
             is_limit = isinstance(error, NotImplementedError)
@@ -72,13 +73,14 @@ def _definition(node: Node) -> Callable[..., Any] | None:
     return lambda x, *rest: function(x, *map(_narrowed, rest))
 
 
-def _before_float64(argument: Any) -> Any:
-    """PyTorch keeps float32 scales in float64, which TensorRT lacks."""
+def _without_float64(argument: Any, tracer: SubgraphTracer) -> Any:
+    """PyTorch casts its scales to float64, which TensorRT lacks."""
     if not isinstance(argument, Node) or argument.target not in ops.CASTS:
         return argument
     before, after = graphs.value([argument.args[0], argument])
-    is_widened = (before.dtype, after.dtype) == (torch.float32, torch.float64)
-    return argument.args[0] if is_widened and before.device == after.device else argument
+    if before.dtype not in FLOATS or after.dtype != torch.float64 or before.device != after.device:
+        return argument
+    return tracer.add(argument, ops.aten._to_copy.default, argument.args[0], dtype=torch.float32)
 
 
 def _narrowed(argument: Any) -> Any:
