@@ -1,5 +1,6 @@
 """Loading a backend, what its claims skip, and what the suite can see of where ops ran."""
 
+import fnmatch
 import importlib.util
 import json
 import re
@@ -157,4 +158,5 @@ def test_each_documented_fault_is_in_the_expectations(backend):
     known = expectations.read(folder / "expectations" / f"{backend}.txt", facts)
     faults = {key for key in known if known[key].outcome in (Outcome.WRONG, Outcome.CRASHED)}
     assert listed and set(listed) - faults == set()
-    assert set(known) - {entry.id for entry in catalog.entries_in(folder)} == set()
+    ids = {entry.id for entry in catalog.entries_in(folder)}
+    assert [key for key in known.keys() - ids if not fnmatch.filter(ids, key)] == []
