@@ -84,10 +84,8 @@ def _linear(node: Any, tracer: SubgraphTracer) -> Node | None:
         bias, x, factor = node.args
     else:
         return None
-    weight, dtype = (
-        _operand(factor, node.target is not aten.linear.default),
-        graphs.value(node).dtype,
-    )
+    weight = _operand(factor, transposed=node.target is not aten.linear.default)
+    dtype = graphs.value(node).dtype
     if weight is None or graphs.value(weight.q).dim() != 2 or dtype not in FLOATS:
         return None
     if bias is not None and graphs.value(bias).shape != graphs.value(weight.q).shape[:1]:
@@ -100,17 +98,16 @@ def _linear(node: Any, tracer: SubgraphTracer) -> Node | None:
 
 def _is_per_row(operand: _Operand) -> bool:
     """Whether each row, which is each output's weights, has one scale."""
-    return all(symbols.same_size(size, 1) for size in graphs.value(operand.scale).shape[1:])
+    q, scale = graphs.value(operand[:2])
+    is_column = all(symbols.same_size(size, 1) for size in scale.shape[1:])
+    return is_column and scale.shape[0] in (1, q.shape[0])
 
 
 def _multiply_in_8_bits(x: _Operand, weight: _Operand) -> bool:
-    q, scale, w, w_scale = graphs.value([*x[:2], *weight[:2]])
+    q, scale, w = graphs.value([x.q, x.scale, weight.q])
     rows = [*q.shape[:-1], 1]
     is_per_token = all(map(symbols.same_size, scale.shape, rows))
-    if not (is_per_token or symbols.same_size(scale.numel(), 1)) or w_scale.shape[0] not in (
-        1,
-        w.shape[0],
-    ):
+    if not (is_per_token or symbols.same_size(scale.numel(), 1)):
         return False
     kinds = q.dtype, w.dtype
     is_known = kinds in [(torch.int8, torch.int8), (torch.uint8, torch.int8), (FLOAT8, FLOAT8)]
@@ -140,16 +137,14 @@ def _convolution(node: Any, tracer: SubgraphTracer) -> Node | None:
     x, weight, result = _operand(given["input"]), _operand(given["weight"]), graphs.value(node)
     if x is None or weight is None or given.get("transposed") or result.dtype != torch.float32:
         return None
-    outputs, *window = graphs.value(weight.q).shape
-    is_plain = _is_per_row(weight) and graphs.value(weight.scale).shape[0] in (1, outputs)
-    if not (is_plain and symbols.same_size(graphs.value(x.scale).numel(), 1)):
+    if not (_is_per_row(weight) and symbols.same_size(graphs.value(x.scale).numel(), 1)):
         return None
 
     def centred(q: Tensor, zero_point: Tensor | None) -> Tensor:
         return q.float() if zero_point is None else q.float() - zero_point.float()
 
     def scaled(sums: Tensor, scale: Tensor, w_scale: Tensor, bias: Tensor | None) -> Tensor:
-        shape = [-1, *[1] * (len(window) - 1)]
+        shape = [-1, *[1] * (graphs.value(weight.q).dim() - 2)]
         sums = sums * (scale.float().reshape(()) * w_scale.float().reshape(shape))
         return sums if bias is None else sums + bias.reshape(shape)
 

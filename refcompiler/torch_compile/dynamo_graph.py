@@ -41,18 +41,16 @@ class DynamoGraph:
         self.inputs: list[Node] = []
         self._opened: list[Any] = []  # for each of Dynamo's arguments, the paths of its tensors
         examples: list[Any] = []
-        for node in graphs.placeholders(module.graph):
+        self._readers: list[tuple[int, Any]] = []  # how to get each input from an argument
+        for index, node in enumerate(graphs.placeholders(module.graph)):
             example = node.meta.get("example_value")
             weight = example if _is_weight(node) else None
             self._opened.append(subclasses.opened(weight, lambda path, _: path[1:]))
             for path in subclasses.leaves(self._opened[-1]):
-                examples.append(operator.attrgetter(path)(example) if path else example)
+                read = operator.attrgetter(path) if path else None
+                self._readers.append((index, read))
+                examples.append(read(example) if read else example)
                 self.inputs.append(node)
-        self._readers = [
-            (index, operator.attrgetter(path) if path else None)
-            for index, paths in enumerate(self._opened)
-            for path in subclasses.leaves(paths)
-        ]
         self._has_subclasses = any(self._opened)
         # Read now: Dynamo clears its bookkeeping once the backend returns.
         self.sizes = [
