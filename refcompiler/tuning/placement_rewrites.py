@@ -104,13 +104,13 @@ def fuses_gelu(graph: Graph) -> bool:
 def _can_move(node: Node, settings: Settings) -> bool:
     if node.target not in (_ATTEND, _CONVOLVE, *_MATMULS, *_QUANTIZED):
         return False
-    if support.refusal(node, settings) or not _has_kernel(node):
+    if support.refusal(node, settings):
         return False
     operands = graphs.value(node.all_input_nodes)
     if not all(map(torch.is_tensor, operands)) or symbols.depends_on_data(operands):
         return False
     weight = node.args[2 if node.target is aten.addmm.default else 1]
-    return node.target is _ATTEND or graphs.constant_of(weight) is not None
+    return node.target is _ATTEND or (graphs.constant_of(weight) is not None and _has_kernel(node))
 
 
 def _has_kernel(node: Node) -> bool:

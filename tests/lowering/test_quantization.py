@@ -124,6 +124,18 @@ def test_integer_product_is_exact_beyond_float32():
     assert actual.abs().min() > 2**24
 
 
+def test_an_exact_product_of_any_length_is_declined():
+    def product(q):
+        return torch._int_mm(q + 1, (q - 1).T)
+
+    spec = refcompiler.Input(
+        min_shape=(24, 8), opt_shape=(24, 64), max_shape=(24, 512), dtype=torch.int8
+    )
+    compiled, q = build(product, spec), torch.full((24, 512), 99, dtype=torch.int8, device=DEVICE)
+    assert "needs a fixed number of terms" in refcompiler.explain(compiled)
+    assert compiled(q).eq(100 * 98 * 512).all()
+
+
 @pytest.mark.parametrize("by_row", [False, True])
 def test_scaled_mm(by_row):
     weight, bias = (X / 16).to(FLOAT8), ZEROS[:32].bfloat16()

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from typing import Any
 
 import torch
 
@@ -16,7 +17,14 @@ from refcompiler.support.registry import FLOATS, converter
 _EXACT_TERMS = 256  # float32 holds a sum of this many products of two bytes exactly
 
 
-@converter(quantized.LINEAR)
+def _check_terms(x: torch.Tensor, *rest: Any) -> str | None:
+    *_, dtype, _ = rest
+    if dtype == torch.int32 and not isinstance(x.shape[1], int):
+        return "an exact integer product needs a fixed number of terms"
+    return None
+
+
+@converter(quantized.LINEAR, check=_check_terms)
 def quantized_linear(
     net: Network,
     x: Value,

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from refcompiler import torch_compat
+from refcompiler.ir import subclasses
 from refcompiler.testing.adapters import Adapter, Compiled, Eager, Request
 from refcompiler.testing.benchmark import accuracy, generation
 from refcompiler.testing.benchmark.generation import Generation
@@ -67,8 +68,9 @@ def _as_cuda_graph(run: Callable[..., Any], args: list[torch.Tensor]) -> Callabl
 
 
 def _sizes(module: torch.nn.Module) -> list[int]:
-    """The bytes of a module's parameters, and of its buffers."""
-    return [sum(x.nbytes for x in tensors) for tensors in (module.parameters(), module.buffers())]
+    """The bytes of a module's parameters, and of its buffers. A quantised one counts as stored."""
+    named = map(dict, (module.named_parameters(), module.named_buffers()))
+    return [sum(x.nbytes for x in subclasses.plain_tensors(each).values()) for each in named]
 
 
 class Timer:
