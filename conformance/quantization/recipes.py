@@ -1,5 +1,6 @@
 """Ways to quantise a model's layers. Each gives the graph that a real quantiser would."""
 
+import unittest
 from functools import partial
 
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 PT2E, FP8 = torch.ops.quantized_decomposed, torch.float8_e4m3fn
 INT8, UINT8 = (-128, 127, torch.int8), (0, 255, torch.uint8)
 BLOCK = 32
+CPU_TAKES_ROW_SCALES = torch.__version__ >= "2.13"
 LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.ConvTranspose2d)
 
 
@@ -48,6 +50,12 @@ def int4pack(q):
 def int4_mm(x, packed, scales_and_zeros):
     kernel = torch._weight_int4pack_mm if x.is_cuda else torch._weight_int4pack_mm_for_cpu
     return kernel(x, packed, BLOCK, scales_and_zeros)
+
+
+def fp8_mm(a, b, scale_a, scale_b, bias=None, dtype=torch.bfloat16):
+    if not (CPU_TAKES_ROW_SCALES or a.is_cuda or scale_b.numel() == 1):
+        raise unittest.SkipTest("this PyTorch takes a scale for each row only on CUDA")
+    return torch._scaled_mm(a, b.t(), scale_a, scale_b, bias, out_dtype=dtype)
 
 
 class Bound(nn.Module):
@@ -205,7 +213,7 @@ def int_mm(w, seen, static):
 def scaled_mm(w, seen, static, dims=None):
     def matmul(x, q, scale, x_scale=None):
         x_scale = scale_of(x, 448, dims) if x_scale is None else x_scale
-        return torch._scaled_mm(to_fp8(x, x_scale), q.t(), x_scale, scale, out_dtype=x.dtype)
+        return fp8_mm(to_fp8(x, x_scale), q, x_scale, scale, dtype=x.dtype)
 
     scale = scale_of(w, 448, dims)
     return Bound(

@@ -7,7 +7,7 @@ import torch
 from refcompiler.testing.cases import Cases, Net, Random
 
 from ..common import INF, NAN, quick_if
-from .recipes import FP8, INT8, PT2E, UINT8, Bound, int4_mm, int4pack
+from .recipes import FP8, INT8, PT2E, UINT8, Bound, fp8_mm, int4_mm, int4pack
 
 cases = Cases("quantized-ops", one_frontend=True, requirement="8.2")
 rounding = partial(cases.add, requirement="8.1")
@@ -128,15 +128,11 @@ def fp8(*shape, dtype=FP8):
     return Random(*shape, then=lambda x: (x * 20).to(dtype))
 
 
-def scaled_mm(a, b, scale_a, scale_b, bias=None, dtype=torch.bfloat16):
-    return torch._scaled_mm(a, b.t(), scale_a, scale_b, bias, out_dtype=dtype)
-
-
 A, B, HALF_BIAS = fp8(32, 64), fp8(32, 64), Random(32, dtype=torch.float16)
-cases.add("scaled_mm/tensors", ending(scaled_mm, None, torch.float32), A, B, scales(), scales())
-cases.add("scaled_mm/bias", ending(scaled_mm, torch.float16), A, B, scales(), scales(), HALF_BIAS)
-cases.add("scaled_mm/rows", scaled_mm, A, B, scales(32, 1), scales(1, 32))
-cases.add("scaled_mm/e5m2", scaled_mm, fp8(32, 64, dtype=torch.float8_e5m2), B, scales(), scales())
+cases.add("scaled_mm/tensors", ending(fp8_mm, None, torch.float32), A, B, scales(), scales())
+cases.add("scaled_mm/bias", ending(fp8_mm, torch.float16), A, B, scales(), scales(), HALF_BIAS)
+cases.add("scaled_mm/rows", fp8_mm, A, B, scales(32, 1), scales(1, 32))
+cases.add("scaled_mm/e5m2", fp8_mm, fp8(32, 64, dtype=torch.float8_e5m2), B, scales(), scales())
 
 
 def packed(module):

@@ -176,7 +176,8 @@ def convolutional():
 
 def converted(model, x, **options):
     config = x86.get_default_x86_inductor_quantization_config(**options)
-    exported = torch.export.export(model, (x,)).module()
+    # On torch 2.11 the quantiser finds no layer in a non-strict export.
+    exported = torch.export.export(model, (x,), strict=True).module()
     prepared = pt2e.prepare_pt2e(exported, x86.X86InductorQuantizer().set_global(config))
     prepared(x)
     return pt2e.convert_pt2e(prepared)

@@ -138,6 +138,8 @@ def test_an_exact_product_of_any_length_is_declined():
 
 @pytest.mark.parametrize("by_row", [False, True])
 def test_scaled_mm(by_row):
+    if by_row and DEVICE == "cpu" and torch.__version__ < "2.13":
+        pytest.skip("eager takes a scale for each row only on CUDA")
     weight, bias = (X / 16).to(FLOAT8), ZEROS[:32].bfloat16()
     scales = (SCALES[:32, None], SCALES[None, 32:]) if by_row else (ONE / 2, ONE / 4)
 
