@@ -108,7 +108,7 @@ def quantized_linear(
         takes_bias = bias is None or bias.dtype == dtype != torch.float32
         if x_scale.numel() == weight_scale.numel() == 1 and takes_bias:
             return aten._scaled_mm(*operands, x_scale, weight_scale, bias, **how)
-        if dtype == torch.bfloat16 and takes_bias:
+        if dtype != torch.float32 and takes_bias:
             rows, columns = x_scale.expand(len(x), 1), weight_scale.expand(1, len(weight))
             return aten._scaled_mm(*operands, rows.contiguous(), columns.contiguous(), bias, **how)
         one = x_scale.new_ones(())

@@ -1,10 +1,12 @@
 """Merges the linear layers that read one tensor."""
 
 import collections
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.node import map_arg
 
 from refcompiler import support
 from refcompiler.ir import graphs, ops, quantized
@@ -13,7 +15,12 @@ from refcompiler.lowering.subgraphs import SubgraphTracer
 from refcompiler.options.settings import Settings
 
 ALIGNED = 8  # fast kernels read this many elements at a time
-_RESHAPES = ops.family("reshape view _unsafe_view")
+# A layer's arguments that have an entry for each output, and the dimension that those lie along.
+_PER_OUTPUT: dict[Any, dict[str, int]] = {
+    aten.linear.default: {"weight": 0, "bias": 0},
+    quantized.LINEAR: {"weight": 0, "weight_scale": 1, "bias": 0},
+    quantized.INT4_LINEAR: {"packed": 0, "scale": 0, "offset": 0},
+}
 
 
 def merge_siblings(graph: Graph, tracer: SubgraphTracer, settings: Settings) -> None:
@@ -24,28 +31,18 @@ def merge_siblings(graph: Graph, tracer: SubgraphTracer, settings: Settings) -> 
     if any(node.target in ops.AS_STRIDED for node in graph.nodes):
         return  # it relies on the traced memory layout
     returned = set(map(graphs.before_views, graph.output_node().all_input_nodes))
-    siblings: dict[Any, list[Node]] = collections.defaultdict(list)
-    for node in graph.find_nodes(op="call_function", target=quantized.INT4_LINEAR, sort=True):
-        x, packed, scale, offset = node.args
-        while x.target in _RESHAPES:  # each layer has made its own rows
-            x = x.args[0]
-        if not (len(graphs.value(packed)) % ALIGNED or support.refusal(node, settings)):
-            widths = (graphs.value(each).shape[1] for each in (packed, scale))
-            siblings[(x, *widths, offset is None)].append(node)
-    for node in graph.find_nodes(op="call_function", target=aten.linear.default, sort=True):
-        x, weight, bias = graphs.arguments(node).values()
-        known = [graphs.constant_of(each) for each in (weight, bias) if each is not None]
-        if any(each is None for each in known) or support.refusal(node, settings):
-            continue
-        shape = graphs.value(weight).shape
-        has_plain_bias = bias is None or graphs.value(bias).shape == shape[:1]
-        if len(shape) == 2 and not shape[0] % ALIGNED and has_plain_bias:
-            siblings[x].append(node)
+    same = _first_with_same_value(graph)  # each quantised layer rounds and reshapes its own input
+    siblings: dict[Hashable, list[Node]] = collections.defaultdict(list)
+    for node in graph.nodes:
+        if (weights := _weights(node)) and not support.refusal(node, settings):
+            given = {k: x for k, x in graphs.arguments(node).items() if k not in ("bias", *weights)}
+            kinds = [(x.dtype, x.shape[1:]) for k, x in weights.items() if k != "bias"]
+            siblings[node.target, repr((map_arg(given, same.__getitem__), kinds))].append(node)
     for parts in (parts for parts in siblings.values() if len(parts) > 1):
         with graph.inserting_before(parts[0]):
-            weights = [x if x is None else tracer.constant(graph, x) for x in _joined(parts)]
             first: Any = parts[0]
-            whole = tracer.add(first, first.target, first.args[0], *weights)
+            joined = {name: tracer.constant(graph, x) for name, x in _joined(parts)}
+            whole = tracer.add(first, first.target, *(graphs.arguments(first) | joined).values())
             whole.meta.update(
                 {graphs.STANDS_FOR: 0, graphs.MERGED: [*map(graphs.origin_name, parts)]}
             )
@@ -61,12 +58,40 @@ def merge_siblings(graph: Graph, tracer: SubgraphTracer, settings: Settings) -> 
     graphs.remove_dead_code(graph)
 
 
-def _joined(layers: list[Node]) -> list[torch.Tensor | None]:
-    """The layers' weights as one tensor; and their biases, if any has one."""
-    pairs: Any = [[*map(graphs.constant_of, graphs.arguments(x).values())][1:] for x in layers]
-    if layers[0].target is quantized.INT4_LINEAR:
-        return [None if each[0] is None else torch.cat(each) for each in zip(*pairs, strict=True)]
-    weight = torch.cat([own for own, _ in pairs])
-    if all(bias is None for _, bias in pairs):
-        return [weight]
-    return [weight, torch.cat([w.new_zeros(len(w)) if b is None else b for w, b in pairs])]
+def _first_with_same_value(graph: Graph) -> dict[Node, Node]:
+    """For each node, the first that applies the same ops to the same values."""
+    same, seen = dict[Node, Node](), dict[Hashable, Node]()
+    for node in graph.nodes:
+        key: Hashable = node
+        if (constant := graphs.constant_of(node)) is not None and constant.numel() == 1:
+            key = constant.dtype, constant.device, repr(constant.tolist())
+        elif graphs.is_size(node):
+            key = repr(graphs.value(node))
+        elif getattr(node.target, "namespace", "") == "aten" and not graphs.has_effect(node):
+            key = node.target, repr(map_arg((node.args, node.kwargs), same.__getitem__))
+        same[node] = seen.setdefault(key, node)
+    return same
+
+
+def _weights(node: Any) -> dict[str, torch.Tensor] | None:
+    """A layer's constants by name, each with a row for each output. None if it cannot be merged."""
+    if (dims := _PER_OUTPUT.get(node.target)) is None:
+        return None
+    given, weight = graphs.arguments(node), graphs.constant_of(node.args[1])
+    found: Any = {k: graphs.constant_of(given[k]) for k in dims if given[k] is not None}
+    if weight is None or weight.dim() != 2 or any(x is None for x in found.values()):
+        return None
+    if len(weight) % ALIGNED or ("bias" in found and found["bias"].shape != weight.shape[:1]):
+        return None
+    rows = {name: x.movedim(dims[name], 0) for name, x in found.items()}
+    return {name: x.expand(len(weight), *x.shape[1:]) for name, x in rows.items()}
+
+
+def _joined(layers: list[Any]) -> Iterator[tuple[str, torch.Tensor]]:
+    """Each constant of the merged layer. A layer that has no bias gets zeros."""
+    weights: Any = list(map(_weights, layers))
+    for name, dim in _PER_OUTPUT[layers[0].target].items():
+        if known := [own[name] for own in weights if name in own]:
+            zeros = (known[0].new_zeros(len(graphs.value(x.args[1]))) for x in layers)
+            parts = [own.get(name, zero) for own, zero in zip(weights, zeros, strict=True)]
+            yield name, torch.cat(parts).movedim(0, dim)

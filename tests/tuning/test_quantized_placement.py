@@ -41,6 +41,25 @@ def test_the_engine_quantises_and_pytorch_multiplies(clock, monkeypatch, dtype, 
     assert torch.equal(reloaded(compiled, tmp_path)(x), model(x))
 
 
+@pytest.mark.parametrize(("steps", "products"), [((4, 4, 4), 1), ((4, 2, 4), 2), ((1, 2, 4), 3)])
+def test_eight_bit_layers_are_merged_if_they_round_their_input_alike(steps, products):
+    weights = torch.randint(-8, 8, (3, 32, 64), device=DEVICE).to(torch.float8_e4m3fn)
+    scales = [torch.full((), 2.0**-i, device=DEVICE) for i in range(3)]
+    steps, one = [torch.full((), x * 1.0, device=DEVICE) for x in steps], scales[0]
+    biases = [None, *torch.randint(8, (2, 32), device=DEVICE).half()]
+
+    def projections(x):
+        return [
+            torch._scaled_mm((x * step).to(w.dtype), w.T, one, scale, bias, out_dtype=torch.half)
+            for w, step, scale, bias in zip(weights, steps, scales, biases, strict=True)
+        ]
+
+    x = torch.randint(-2, 3, (32, 64), device=DEVICE).float()
+    compiled = build(projections, x, share_weights=True)
+    assert accelerated_ops(compiled).count(str(quantized.LINEAR)) == products
+    torch.testing.assert_close(compiled(x), projections(x), rtol=0, atol=0)
+
+
 def four_bit_layers():
     weights = torch.randint(0, 16, (3, 64, 128), dtype=torch.int8, device=DEVICE)
     scales = torch.rand(3, 64, 4, device=DEVICE) / 64 + 0.01
