@@ -11,8 +11,11 @@ def static_float8(sample: Random, model: nn.Module) -> nn.Module:
     from torchao.prototype.quantization import quant_api
     from torchao.quantization import quantize_
 
+    def fits_kernel(layer: nn.Module, name: str) -> bool:
+        return type(layer) is nn.Linear and not any(size % 16 for size in layer.weight.shape)
+
     config = quant_api.Float8StaticActivationFloat8WeightConfig
-    quantize_(model, config(step="prepare", set_inductor_config=False))
+    quantize_(model, config(step="prepare", set_inductor_config=False), fits_kernel)
     with torch.no_grad():
         model(sample.draw("opt", torch.Generator().manual_seed(1), next(model.parameters()).device))
     quantize_(model, config(step="convert", set_inductor_config=False))

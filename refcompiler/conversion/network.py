@@ -150,6 +150,9 @@ class Network:
             source = x.fusion_barrier()
         result = self.layer("cast", source, self.library.dtypes[dtype])
         result.sizes = lambda: x.shape
+        truncates = x.dtype.is_floating_point and dtype == torch.int32
+        if truncates and self.needs("integers-after-matmul", x):
+            return result.fusion_barrier()
         return result
 
     def quantize(self, x: Value, dtype: torch.dtype) -> Value:

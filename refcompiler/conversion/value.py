@@ -40,6 +40,8 @@ class Value:
         self.net = net
         # the short integer dtype that this int32 stands for, or the float8 that this float16 does
         self.within: torch.dtype | None = None
+        # If this value was clamped to float8's range, the value before that.
+        self.unclamped: Value | None = None
         self.stored: Any = source  # for a constant, the tensor in its own dtype
         if isinstance(source, torch.Tensor) and source.dtype in SHORT_INTEGERS | FLOAT8S:
             self.within, source = source.dtype, source.to(network_dtype(source.dtype))
@@ -103,7 +105,9 @@ class Value:
     def _rounded_to_float8(self, dtype: torch.dtype) -> Value:
         x = self if self.dtype.is_floating_point else self.to(torch.float32)
         large, infinite = _become_nan(dtype, self.net.settings.device)
-        if infinite:
+        if self.unclamped is not None:  # rounding saturates anyway
+            x = self.unclamped
+        elif infinite:
             limit = _FLOAT8_OVERFLOW if large else torch.finfo(x.dtype).max
             x = self.net.where(abs(x) > limit, math.nan, x)
         result = self.net.dequantize(self.net.quantize(x, dtype), network_dtype(dtype))

@@ -190,6 +190,12 @@ class _Editor:
         op, args, _ = in_pytorch(node, False)
         if op is quantized.LINEAR:
             args[1] = args[1].meta[graphs.ATTRIBUTE].contiguous()
+            x_scale, weight_scale = map(graphs.constant_of, args[2:4])
+            rows = graphs.value(node).shape[0]
+            # With a scale for each output, the kernel wants one for each row too.
+            is_by_output = weight_scale is not None and weight_scale.numel() > 1
+            if is_by_output and x_scale is not None and isinstance(rows, int):
+                args[2] = x_scale.expand(rows, 1).contiguous()
         with self.graph.inserting_before(node):
             node.args = tuple(self._constant(x) if torch.is_tensor(x) else x for x in args)
         node.target = op

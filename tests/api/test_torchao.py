@@ -72,6 +72,11 @@ def perceptron():
 
 def quantized(recipe, model=None, **options):
     model = perceptron() if model is None else copy.deepcopy(model)
+    if RECIPES[recipe][2] == FLOAT8:
+        # Rounding to float8 magnifies any error of an earlier layer, which only the conformance
+        # oracle can bound. So the one quantised layer gets an exact input.
+        model[0] = model[1] = nn.ReLU()
+        model[2] = nn.Linear(64, 64).to(DEVICE, torch.bfloat16)
     ao.quantize_(model, RECIPES[recipe][0](), **options)
     return model
 

@@ -52,6 +52,7 @@ AT_RISK = {
     "lost-bias": lambda x: F.linear(x, WEIGHT, BIAS).relu().mT * 3,
     "lost-second-cast": lambda x: F.linear(x, WEIGHT).half().flatten().float(),
     "lost-first-cast": lambda x: (x > 0).int().half().float(),
+    "integers-after-matmul": lambda x: (x.sign() @ WEIGHT.sign()).int() + 2**24,
     "scaled-dot-product": lambda x: x[..., :1, :] @ x[..., 1:2, :].mT * 2,
     "added-too-soon": lambda x: F.conv2d(x, KERNEL) + F.conv2d(x.relu(), -KERNEL),
     "long-stride": lambda x: F.conv2d(x, KERNEL, stride=9),
@@ -104,7 +105,7 @@ def test_workarounds_are_chosen_by_library_and_version(monkeypatch):
 def test_the_docs_list_every_workaround():
     page = (Path(__file__).parents[2] / "docs" / "internals.md").read_text(encoding="utf-8")
     section = page.partition("## Faults of TensorRT-RTX")[2].partition("\n## ")[0]
-    assert re.findall(r"^\| `([a-z-]+)` \|", section, re.MULTILINE) == list(table.WORKAROUNDS)
+    assert re.findall(r"^\| `([a-z0-9-]+)` \|", section, re.MULTILINE) == list(table.WORKAROUNDS)
 
 
 UNSAFE = {

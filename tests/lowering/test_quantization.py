@@ -249,6 +249,55 @@ def test_weights_are_not_widened(kind, tmp_path):
     assert (tmp_path / "module").stat().st_size < (2 * size + exported + 2 * kernels) * 2**20
 
 
+def four_bit_layer(outputs, terms, group, dtype, zero_point):
+    q = torch.randint(-8, 8, (outputs, terms), dtype=torch.int8, device=DEVICE)
+    scale = (torch.rand(outputs, terms // group, device=DEVICE) / 400 + 1 / 400).to(dtype).float()
+    zeros, bias = torch.full_like(scale, zero_point), torch.randn(outputs).to(DEVICE, dtype) / 8
+    layout = -8, 7, torch.int8, group, dtype
+    return lambda x: F.linear(x, Q.dequantize_per_channel_group(q, scale, zeros, *layout), bias)
+
+
+def attend(*operands):
+    q, k, v = (x.unflatten(-1, (2, -1)).transpose(1, 2) for x in operands)
+    return (q @ k.mT).softmax(-1) @ v
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("terms", [32, 128])
+@pytest.mark.parametrize("form", ["split", "siblings", "gated"])
+def test_four_bit_layers_survive_fusion(form, terms, dtype):
+    joined, *parts = (four_bit_layer(n, terms, 32, dtype, 0) for n in (96, 32, 32, 32))
+    model = {
+        "split": lambda x: attend(*joined(x).split(32, -1)),
+        "siblings": lambda x: attend(*(layer(x) for layer in parts)),
+        "gated": lambda x: F.silu(parts[0](x)) * parts[1](x) + parts[2](x),
+    }[form]
+    x = torch.randn(16, 2, terms, device=DEVICE).to(dtype) * 4
+    actual, expected = whole(model, x)(x).float(), model(x).float()
+    assert (actual - expected).norm() < 4 * max(torch.finfo(dtype).eps, 2**-10) * expected.norm()
+
+
+@pytest.mark.parametrize("use_fp32_acc", [False, True])
+@pytest.mark.parametrize(("rows", "zero_point"), [(1, 0), (4, 3), (200, 0)])
+def test_four_bit_layers_take_large_and_small_rows_in_float16(rows, zero_point, use_fp32_acc):
+    layer = four_bit_layer(64, 1024, 128, torch.float16, zero_point)
+    gains = torch.logspace(3.5, -2, rows, device=DEVICE)[:, None]
+    x = (torch.randn(rows, 1024, device=DEVICE) * gains).half()
+    actual, expected = whole(layer, x, use_fp32_acc=use_fp32_acc)(x).float(), layer(x).float()
+    assert ((actual - expected).norm(dim=1) < 2**-8 * expected.norm(dim=1)).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("limit", [448, 400])
+def test_a_clamp_before_float8_saturates_and_keeps_nan(limit, dtype):
+    def rounded(x):
+        clamped = x.clamp(-limit, limit)
+        return clamped.to(FLOAT8).float(), clamped
+
+    x = torch.tensor([0.3, 430, -470, 1e4, math.inf, -math.inf, math.nan], device=DEVICE).to(dtype)
+    torch.testing.assert_close(whole(rounded, x)(x), rounded(x), rtol=0, atol=0, equal_nan=True)
+
+
 def test_a_mask_of_bytes_is_still_folded():
     mask = (X > 0).to(torch.uint8)
     assert accelerated_ops(build(lambda x: x * (1 - mask.float()), X)) == ["aten.mul.Tensor"]

@@ -77,8 +77,9 @@ def narrow_matmul(dtype):
 def int4_matmul(net, x):
     nibbles = STEPS.to(torch.int8).view(torch.uint8) % 16
     packed = (nibbles[:, ::2] + 16 * nibbles[:, 1::2]).view(library.INT4)
-    weight, scale = net.layer("constant", STEPS.shape, packed), Value(net, GROUP_SCALES)
-    return matmul(net, x, net.layer("dequantize", weight, scale, net.trt.float32, axis=1))
+    weight, scale = net.layer("constant", STEPS.shape, packed), Value(net, GROUP_SCALES.half())
+    weight = net.layer("dequantize", weight, scale, net.trt.float16, axis=1)
+    return matmul(net, x, weight)
 
 
 def ranking(op, output):
@@ -280,8 +281,8 @@ EXACT_PROBES = {
     "float8-matmul": (narrow_matmul(torch.float8_e4m3fn), [STEPS], STEPS @ STEPS.T),
     "int4-matmul": (
         int4_matmul,
-        [STEPS],
-        STEPS @ (STEPS * GROUP_SCALES.repeat_interleave(32, 1)).T,
+        [STEPS.sign().half()],
+        (STEPS.sign() @ (STEPS * GROUP_SCALES.repeat_interleave(32, 1)).T).half(),
     ),
     "sign-keeps-nan": (
         lambda net, x: net.unary("SIGN", x),

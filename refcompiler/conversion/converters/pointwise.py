@@ -9,9 +9,10 @@ import torch
 from refcompiler.conversion.network import Network
 from refcompiler.conversion.value import Operand, Value
 from refcompiler.ir.ops import aten
-from refcompiler.support.registry import FLOATS, NUMBERS, converter
+from refcompiler.support.registry import FLOAT8, FLOATS, NUMBERS, converter
 
 BOOL = {torch.bool}
+_FLOAT8_RANGE = [torch.finfo(FLOAT8).min, torch.finfo(FLOAT8).max]
 
 
 def promote(net: Network, *operands: Operand, dtype: torch.dtype | None = None) -> list[Value]:
@@ -167,11 +168,13 @@ def minimum(net: Network, x: Value, other: Value) -> Value:
 
 @converter(aten.clamp.default, aten.clamp.Tensor, aten.hardtanh.default)
 def clamp(net: Network, x: Value, low: "Operand | None", high: "Operand | None") -> Value:
-    x = x.to(net.dtype)
+    result = x = x.to(net.dtype)
     for op, bound in (("MAX", low), ("MIN", high)):
         if bound is not None:
-            x = extremum(net, op, x, net.constant(bound, net.dtype))
-    return x
+            result = extremum(net, op, result, net.constant(bound, net.dtype))
+    if [bound for bound in (low, high) if not isinstance(bound, Value)] == _FLOAT8_RANGE:
+        result.unclamped = x
+    return result
 
 
 @converter(aten.where.self, dtypes=BOOL)

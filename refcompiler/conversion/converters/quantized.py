@@ -15,6 +15,7 @@ from refcompiler.ir import quantized
 from refcompiler.support.registry import FLOATS, converter
 
 _EXACT_TERMS = 256  # float32 holds a sum of this many products of two bytes exactly
+_LARGEST_INPUT = 16  # float16 holds a sum of 256 products of this and a 4-bit number
 
 
 def _check_terms(x: torch.Tensor, *rest: Any) -> str | None:
@@ -64,10 +65,23 @@ def _exact_product(net: Network, *operands: Value) -> Value:
 @converter(quantized.INT4_LINEAR, dtypes=FLOATS, is_matmul=True)
 def int4_linear(net: Network, x: Value, packed: Value, scale: Value, offset: Value | None) -> Value:
     outputs, groups = scale.dims
+    sums_in_float32 = x.dtype == torch.float32 or (
+        x.dtype == torch.float16 and net.settings.use_fp32_acc
+    )
+    if sums_in_float32 and net.needs("int4-in-float32"):
+        pairs = quantized.unpack(torch.arange(256, dtype=torch.uint8)[:, None]).float()
+        steps = Value(net, pairs).take(packed.to(torch.int32))
+        weight = steps.reshape([outputs, groups, x.dims[1] // groups]) * scale.widened().unsqueeze(
+            2
+        )
+        weight = weight if offset is None else weight + offset.widened().unsqueeze(2)
+        return multiply(
+            net, x.widened(), weight.reshape([outputs, x.dims[1]]), transpose_right=True
+        )
     nibbles = net.layer("constant", (outputs, 2 * packed.dims[1]), packed.stored.view(INT4))
     weight = net.layer("dequantize", nibbles, scale, net.library.dtypes[x.dtype], axis=1)
     if offset is None:
-        return multiply(net, x, weight, transpose_right=True)
+        return _int4_product(net, x, weight)
     # TensorRT has no zero points. Adding `offset * sum(x)` for each group would make two large
     # terms cancel. So each group's mean is taken out of `x`, and multiplied by the sum of the true
     # weights. The offset is left with what rounding leaves of the mean, which is small.
@@ -76,8 +90,20 @@ def int4_linear(net: Network, x: Value, packed: Value, scale: Value, offset: Val
     mean = net.reduce("AVG", grouped.widened(), [-1], False).to(x.dtype)
     centred = grouped - mean.unsqueeze(-1)
     rest = net.reduce("SUM", centred.widened(), [-1], False).to(x.dtype)
-    steps = quantized.unpack(packed.stored).unflatten(1, (groups, size)).sum(2, dtype=torch.float32)
-    sums = steps * scale.stored + size * offset.stored.float()
+    totals = (
+        quantized.unpack(packed.stored).unflatten(1, (groups, size)).sum(2, dtype=torch.float32)
+    )
+    sums = totals * scale.stored + size * offset.stored.float()
     factors = Value(net, torch.cat([sums, offset.stored], 1)).to(x.dtype)
     correction = multiply(net, net.concatenate([mean, rest], 1), factors, transpose_right=True)
-    return multiply(net, centred.reshape(x.shape), weight, transpose_right=True) + correction
+    return _int4_product(net, centred.reshape(x.shape), weight) + correction
+
+
+def _int4_product(net: Network, x: Value, weight: Value) -> Value:
+    excess = None
+    if x.dtype == torch.float16 and net.needs("int4-overflow"):
+        excess = net.elementwise("MAX", net.reduce("MAX", abs(x), [1], True) / _LARGEST_INPUT, 1)
+        x = x / excess
+    result = multiply(net, x, weight, transpose_right=True)
+    result = result.fusion_barrier() if net.needs("int4-split") else result
+    return result if excess is None else result * excess

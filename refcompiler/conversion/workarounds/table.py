@@ -188,6 +188,23 @@ WORKAROUNDS = {
         "Put a fusion barrier between them.",
         _is_cast_taken_for_exact,
     ),
+    "integers-after-matmul": Workaround(
+        "In `(x @ w).int() + y`, the matmul's kernel adds the integers as float32, which rounds.",
+        "Put a fusion barrier after the cast.",
+        lambda producer: producer.follows(["MATRIX_MULTIPLY"]),
+    ),
+    "int4-in-float32": Workaround(
+        "A float32 matmul with 4-bit weights has no kernel, so the engine fails to load.",
+        "Store the weights as bytes, and look up the two values in each.",
+    ),
+    "int4-overflow": Workaround(
+        "A matmul with 4-bit weights sums each group in float16 before it scales, which overflows.",
+        "Scale down each row of the input that has a large value, and scale up its result.",
+    ),
+    "int4-split": Workaround(
+        "A matmul with 4-bit weights is wrong if its result is split into query, key and value.",
+        "Put a fusion barrier after the matmul.",
+    ),
     "scaled-softmax": Workaround(
         "A softmax of a float32 product does not sum to 1 once the product nears 1e6.",
         "Put a fusion barrier after the product.",

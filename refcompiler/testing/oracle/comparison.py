@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from refcompiler.testing import progress, requirements
 from refcompiler.testing.oracle import op_kinds
@@ -207,7 +208,8 @@ class Oracle:
 
     def _run_quantized(self, mode: Quantized) -> list[Record]:
         calls = [widen_call(call, torch.float32) for call in self._calls()]
-        with progress.stage("eager"):
+        # CUDA's other attention kernels would be chosen for float32, and then refuse float64.
+        with progress.stage("eager"), sdpa_kernel([SDPBackend.MATH, SDPBackend.FLASH_ATTENTION]):
             return self._run(in_float32(self._build()), calls, mode, torch.float32)
 
     def _run(
