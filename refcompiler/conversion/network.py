@@ -10,7 +10,12 @@ import torch
 from refcompiler.conversion.library import INT4, Library
 from refcompiler.conversion.value import Operand, Size, Value, axes
 from refcompiler.conversion.workarounds.producers import Producers
-from refcompiler.conversion.workarounds.table import SHORT_REDUCTION, WORKAROUNDS, is_added_too_soon
+from refcompiler.conversion.workarounds.table import (
+    SHORT_REDUCTION,
+    WORKAROUNDS,
+    is_added_too_soon,
+    is_row_statistic,
+)
 from refcompiler.options.settings import Settings
 
 
@@ -222,6 +227,8 @@ class Network:
             is_per_image = x.rank > 3 and x.dims[0] > 1 and set(x.dims[1:]) == {1}
             is_misread = is_per_image and self.needs("batch-taken-for-bias", *operands)
             if not wider or (is_number and not is_misread):
+                return x
+            if list(wider) == [x.rank - 1] and is_row_statistic(x.producer):
                 return x
             return x.expand([wider.get(dim, x).shape[dim] for dim in range(x.rank)])
 

@@ -6,13 +6,15 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._pytree import tree_leaves
 
 import refcompiler
 from refcompiler.conversion import builder, library
 from refcompiler.conversion.workarounds import table
+from refcompiler.runtime.segment import segments_of
 from refcompiler.support import registry
 
-from ..models import DEVICE, Function, assert_close_at_tf32, build
+from ..models import DEVICE, Function, assert_close_at_tf32, build, ranged
 from ..runtime.test_simulator_against_engine import convolution, matmul, translated
 
 generator = torch.Generator().manual_seed(0)
@@ -154,3 +156,37 @@ def test_a_division_after_an_activation_keeps_the_bias(activation):
     linear, x = torch.nn.Linear(32, 128).to(DEVICE), torch.randn(16, 2, 32, device=DEVICE)
     model = torch.nn.Sequential(linear, Function(lambda y: activation(y) / 3))
     assert_close_at_tf32(build(model, x)(x), model(x))
+
+
+def rms(x):
+    return x * (x.float().square().mean(-1, True) + 1e-5).rsqrt().to(x.dtype)
+
+
+WITH_ROW_STATISTICS = {
+    "twice": lambda x: rms(rms(x) + x.flip(0)),
+    "centred": lambda x: rms(x - x.mean(-1, True)),
+    "softmax": lambda x: (y := (x - x.amax(-1, True)).exp()) / y.sum(-1, True),
+    "then-reduced": lambda x: ((x - x.amin(-1, True)).mean(-1), rms(x).amax(0), rms(x).sum()),
+    "of-another": lambda x: (x.flip(0) / x.abs().amax(-1, True)).square().sum(-1),
+    "of-more-columns": lambda x: (x[..., :9] - x.amax(-1, True)).sum(-1),
+    "then-multiplied": lambda x: (rms(x) @ x.mT, rms(x)[-1] @ x[0].mT),
+}
+
+
+@pytest.mark.parametrize("name", WITH_ROW_STATISTICS)
+@pytest.mark.parametrize(("length", "dtype"), [(256, torch.float16), (2051, torch.float32)])
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_a_statistic_of_long_rows_is_broadcast_rightly(name, length, dtype, is_dynamic):
+    model, counts = WITH_ROW_STATISTICS[name], (1, 3, 40) if is_dynamic else (3,)
+    examples = [torch.rand(n, 2, length, device=DEVICE).sub(0.25).to(dtype) for n in counts]
+    spec = ranged(*counts, 2, length, dtype=dtype) if is_dynamic else examples[0]
+    compiled = build(model, spec, require_full_compilation=True)
+    for x in examples:
+        for actual, exact in zip(*map(tree_leaves, (compiled(x), model(x.double()))), strict=True):
+            assert (actual - exact).norm() < 2**-7 * exact.norm()
+
+
+def test_an_rms_norm_of_long_rows_is_one_kernel():
+    compiled = build(rms, torch.randn(4, 2048, device=DEVICE))
+    [segment] = segments_of(compiled.body).values()
+    assert bytes(segment.engine.serialize()).count(b" function={ name=") == 1

@@ -7,7 +7,7 @@ if one appears anywhere. This also covers converters that users write.
 from collections.abc import Callable, Collection, Iterable
 
 from refcompiler.conversion.workarounds.producers import Producer
-from refcompiler.conversion.workarounds.table import MAX_STRIDE, SHORT_REDUCTION
+from refcompiler.conversion.workarounds.table import MAX_STRIDE, SHORT_REDUCTION, is_row_statistic
 
 
 def _broadcasts_computed_tensor(producer: Producer) -> bool:
@@ -16,7 +16,7 @@ def _broadcasts_computed_tensor(producer: Producer) -> bool:
     return any(
         own == 1 != size
         for index, source in enumerate(producer.inputs)
-        if source.kind != "CONSTANT"
+        if source.kind != "CONSTANT" and not is_row_statistic(source)
         for own, size in zip(layer.get_input(index).shape, shape, strict=True)
     )
 

@@ -17,6 +17,7 @@ from refcompiler.conversion.workarounds.producers import Producer
 MAX_STRIDE = 8  # of a convolution
 SHORT_REDUCTION = 7  # the most elements for which a reduction counts as short
 
+_LONG_ROW = 256
 _LONGEST_BLOCK = 8  # in convolutions, of a residual block that is recognised as one
 _EVERY_RTX = {"tensorrt_rtx": ">=1.0"}
 _CONVOLUTIONS = ("CONVOLUTION", "DECONVOLUTION")
@@ -99,6 +100,19 @@ def _convolutions_between(earlier: Producer, later: Producer) -> int | None:
     return None
 
 
+def is_row_statistic(producer: Producer) -> bool:
+    """Whether a value is a reduction of long rows, after only arithmetic with constants."""
+    while producer.kind in ("CAST", "ELEMENTWISE", "UNARY"):
+        computed = [each for each in producer.inputs if each.kind != "CONSTANT"]
+        if len(computed) != 1:
+            return False
+        [producer] = computed
+    if producer.kind != "REDUCE" or not producer.layer.keep_dims:
+        return False
+    shape = producer.layer.get_input(0).shape
+    return producer.layer.axes == 1 << (len(shape) - 1) and shape[-1] >= _LONG_ROW
+
+
 def is_added_too_soon(result: Producer, addend: Producer) -> bool:
     """Whether a convolution's kernel would add what the convolution just before it writes."""
     *_, source = addend.chain(through=("ACTIVATION", "ELEMENTWISE", "SHUFFLE"))
@@ -113,7 +127,8 @@ WORKAROUNDS = {
     "implicit-broadcast": Workaround(
         "Ahead of a reduction, an implicitly broadcast `x[..., :1]` is read as `x`. "
         "`mask & False` fails to build.",
-        "Broadcast explicitly, which costs no kernel.",
+        "Broadcast explicitly. A statistic of long rows is safe, and is left out so that an RMS "
+        "norm stays one kernel.",
     ),
     "short-reduction": Workaround(
         "A softmax or a norm over fewer than 8 elements becomes such a broadcast.",
