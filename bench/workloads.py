@@ -8,6 +8,7 @@ from torch import float16, float32, int64, nn
 from refcompiler.testing import zoo
 from refcompiler.testing.benchmark.generation import Generation
 from refcompiler.testing.cases import Cases, Dynamic, Guarded, Net, Random
+from refcompiler.testing.zoo.transformers import TimmLayer
 
 from . import quantizers
 
@@ -75,7 +76,9 @@ for name, (build, inputs) in FULL_SIZE.items():
             options={"enable_autocast": True, "autocast_low_precision_type": float16},
             output_dtypes=[float16] * (2 if build is zoo.Bert else 1),
         )
-add_float8("cuda", "vit_b_16/b32", zoo.ViT, images(224)(32, float16))
+timm_vit = partial(zoo.ViT, layer=TimmLayer)
+add("cuda", "timm_vit_b_16/b32/float16", Net(timm_vit, float16), images(224)(32, float16))
+add_float8("cuda", "timm_vit_b_16/b32", timm_vit, images(224)(32, float16))
 add_float8("cuda", "bert_base/b32", zoo.Bert, tokens(32, float16))
 add("cuda", "convnext_t/b32/float16", Net(zoo.ConvNeXt, float16), images(224)(32, float16))
 add(

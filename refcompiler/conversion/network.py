@@ -17,6 +17,7 @@ from refcompiler.conversion.workarounds.table import (
     is_row_statistic,
 )
 from refcompiler.options.settings import Settings
+from refcompiler.support.registry import INTEGERS
 
 
 class Network:
@@ -155,7 +156,7 @@ class Network:
             source = x.fusion_barrier()
         result = self.layer("cast", source, self.library.dtypes[dtype])
         result.sizes = lambda: x.shape
-        truncates = x.dtype.is_floating_point and dtype == torch.int32
+        truncates = x.dtype.is_floating_point and dtype in INTEGERS
         if truncates and self.needs("integers-after-matmul", x):
             return result.fusion_barrier()
         return result

@@ -55,6 +55,7 @@ def apply(c: pipeline.Compilation, nodes: Sequence[Node]) -> bool:
         if node.target in _QUANTIZED:
             editor.make_input_dense(node)
             editor.lay_out_weight(node)
+            _place_flattening(node)
         elif node.target in _MATMULS:
             editor.make_input_dense(node)
             if gelu := fused_gelu(node, c.settings.approximate_gelu):
@@ -117,6 +118,15 @@ def _has_kernel(node: Node) -> bool:
     if node.target is quantized.INT4_LINEAR:
         return quantized.has_int4_kernel(*graphs.value(node.args))
     return node.target is not quantized.LINEAR or quantized.has_kernel(*graphs.value(node.args[:2]))
+
+
+def _place_flattening(layer: Any) -> None:
+    """An engine that flattened an 8-bit layer's input would round it in a kernel of its own."""
+    rows = layer.args[0]
+    if layer.target is not quantized.LINEAR or not graphs.is_view(rows):
+        return
+    if graphs.value(rows.args[0]).is_contiguous() and not graphs.is_getitem(rows):
+        rows.meta[graphs.PLACED] = True
 
 
 def _place_views(graph: Graph) -> None:

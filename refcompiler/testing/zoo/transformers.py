@@ -34,6 +34,20 @@ class ViTLayer(nn.Module):
         return x + self.mlp(self.norm2(x))
 
 
+class TimmLayer(nn.Module):
+    """A `ViTLayer` as timm writes it. Quantisers find its linear layers."""
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads, self.qkv, self.out = heads, nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.norm1, self.norm2, self.mlp = nn.LayerNorm(width), nn.LayerNorm(width), _mlp(width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        parts = self.qkv(self.norm1(x)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        x = x + self.out(_merge_heads(F.scaled_dot_product_attention(*parts.unbind())))
+        return x + self.mlp(self.norm2(x))
+
+
 class ViT(nn.Module):
     """ViT-B/16 by default."""
 
@@ -45,12 +59,13 @@ class ViT(nn.Module):
         heads: int = 12,
         depth: int = 12,
         classes: int = 1000,
+        layer: type[nn.Module] = ViTLayer,
     ) -> None:
         super().__init__()
         self.patches = nn.Conv2d(3, width, patch, patch)
         self.token = nn.Parameter(torch.randn(1, 1, width))
         self.positions = nn.Parameter(torch.randn(1, (image // patch) ** 2 + 1, width) / 10)
-        self.layers = nn.Sequential(*(ViTLayer(width, heads) for _ in range(depth)))
+        self.layers = nn.Sequential(*(layer(width, heads) for _ in range(depth)))
         self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, classes)
 
     def forward(self, image: Tensor) -> Tensor:
