@@ -161,7 +161,7 @@ def _why_untouchable(node: Node) -> str | None:
         return "writes to an input or a buffer"
     if not isinstance(op, OpOverload) or op.namespace != "aten":
         return "not an ATen op"
-    if op in quantized.OF_ATEN or any(_is_integer_sum(x) for x in node.all_input_nodes):
+    if op in quantized.ATEN_OPS or any(_is_integer_sum(x) for x in node.all_input_nodes):
         return "is part of a quantised layer"
     if graphs.has_effect(node):
         return "draws random numbers or has a side effect"

@@ -15,6 +15,7 @@ from refcompiler.conversion.network import Network
 from refcompiler.conversion.quantized_weight import QuantizedWeight
 from refcompiler.conversion.sizes import Sizes
 from refcompiler.conversion.value import Value
+from refcompiler.conversion.workarounds.producers import PRODUCTS
 from refcompiler.errors import TensorRTError, first_line
 from refcompiler.ir import graphs, in_place, quantized, symbols
 from refcompiler.ir.ops import aten
@@ -23,7 +24,6 @@ from refcompiler.support import registry
 from refcompiler.support.registry import FLOAT8, bound_dtype, network_dtype
 
 PRODUCT = "[product]"  # in the metadata of a layer that has a matmul or a convolution in it
-_PRODUCTS = ("MATRIX_MULTIPLY", "CONVOLUTION", "DECONVOLUTION")
 _LAST = [0, 2, 3, 1]  # the order of a channels-last tensor's dimensions in memory
 
 
@@ -146,7 +146,7 @@ def _name_layers(net: Network, owners: Sequence[Node]) -> None:
         if layer.name in weights:
             net.layer_weights[name] = weights[layer.name]
         # A fused layer gets a name of TensorRT's, but keeps the metadata of all its parts.
-        is_product = net.trt.ILayer.type.fget(layer).name in _PRODUCTS
+        is_product = net.trt.ILayer.type.fget(layer).name in PRODUCTS
         layer.name, layer.metadata = name, f"[{name}]{PRODUCT * is_product}"
 
 

@@ -105,8 +105,9 @@ class Value:
     def _rounded_to_float8(self, dtype: torch.dtype) -> Value:
         x = self if self.dtype.is_floating_point else self.to(torch.float32)
         large, infinite = _become_nan(dtype, self.net.settings.device)
-        if self.unclamped is not None:  # rounding saturates anyway
-            x = self.unclamped
+        if (source := self.unclamped) is not None:  # rounding saturates anyway
+            # This changes no value, but keeps TensorRT from scaling by a slow division.
+            x = self.net.where(self.net.isnan(source), math.nan, source)
         elif infinite:
             limit = _FLOAT8_OVERFLOW if large else torch.finfo(x.dtype).max
             x = self.net.where(abs(x) > limit, math.nan, x)

@@ -24,7 +24,8 @@ FAKE_QUANTIZE = ops.family(
     """
 )
 PACKED_MATMULS = ops.family("_weight_int4pack_mm _weight_int4pack_mm_for_cpu")
-OF_ATEN = (
+# The ops of ATen that quantise, or that read quantised values.
+ATEN_OPS = (
     FAKE_QUANTIZE
     | PACKED_MATMULS
     | ops.family("_scaled_mm _weight_int8pack_mm fused_moving_avg_obs_fake_quant")

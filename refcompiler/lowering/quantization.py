@@ -116,24 +116,28 @@ def _per_tensor(q: Tensor, scale: Any, zero_point: Any, *rest: Any) -> Tensor:
 
 
 def _per_channel(q: Tensor, scale: Any, zero_point: Any, axis: int, *rest: Any) -> Tensor:
+    *_, dtype = rest
     scale, zero_point = _along(q, scale, axis), _along(q, zero_point, axis)
-    return DEQUANTIZE(q, scale, zero_point, rest[-1] or torch.float32)
+    return DEQUANTIZE(q, scale, zero_point, dtype or torch.float32)
 
 
 def _per_token(q: Tensor, scale: Tensor, zero_point: Tensor, *rest: Any) -> Tensor:
+    *_, dtype = rest
     if scale.shape != (*q.shape[:-1], 1):
-        return ((q - zero_point) * scale).to(rest[-1])
-    return DEQUANTIZE(q, scale, zero_point.expand_as(scale), rest[-1])
+        return ((q - zero_point) * scale).to(dtype)
+    return DEQUANTIZE(q, scale, zero_point.expand_as(scale), dtype)
 
 
 def _per_group(q: Tensor, scale: Tensor, zero_point: Tensor | None, *rest: Any) -> Tensor:
-    return _per_block(q, [1, min(rest[-2], q.shape[1])], scale, zero_point, rest[-1])
+    *_, size, dtype = rest
+    return _per_block(q, [1, min(size, q.shape[1])], scale, zero_point, dtype)
 
 
 def _per_block(q: Tensor, block: list[int], scale: Tensor, zero: Any, *rest: Any) -> Tensor:
+    *_, dtype = rest
     counts = [size // length for size, length in zip(q.shape, block, strict=True)]
     zero = None if zero is None else zero.reshape(counts)
-    return DEQUANTIZE(q, scale.reshape(counts), zero, rest[-1])
+    return DEQUANTIZE(q, scale.reshape(counts), zero, dtype)
 
 
 def _from_float8(q: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:

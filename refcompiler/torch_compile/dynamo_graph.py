@@ -39,19 +39,19 @@ class DynamoGraph:
     def __init__(self, module: GraphModule) -> None:
         self.module = module
         self.inputs: list[Node] = []
-        self._opened: list[Any] = []  # for each of Dynamo's arguments, the paths of its tensors
+        self._flattened: list[Any] = []  # for each of Dynamo's arguments, the paths of its tensors
         examples: list[Any] = []
         self._readers: list[tuple[int, Any]] = []  # how to get each input from an argument
         for index, node in enumerate(graphs.placeholders(module.graph)):
             example = node.meta.get("example_value")
             weight = example if _is_weight(node) else None
-            self._opened.append(subclasses.opened(weight, lambda path, _: path[1:]))
-            for path in subclasses.leaves(self._opened[-1]):
+            self._flattened.append(subclasses.flatten(weight, lambda path, _: path[1:]))
+            for path in subclasses.leaves(self._flattened[-1]):
                 read = operator.attrgetter(path) if path else None
                 self._readers.append((index, read))
                 examples.append(read(example) if read else example)
                 self.inputs.append(node)
-        self._has_subclasses = any(self._opened)
+        self._has_subclasses = any(self._flattened)
         # Read now: Dynamo clears its bookkeeping once the backend returns.
         self.sizes = [
             [symbols.expression(size) for size in getattr(example, "shape", [example])]
@@ -97,7 +97,7 @@ class DynamoGraph:
         def run(*inputs: Any) -> Any:
             given = iter(inputs)
             with contextlib.ExitStack() as regions:
-                whole = [subclasses.closed(paths, given) for paths in self._opened]
+                whole = [subclasses.unflatten(paths, given) for paths in self._flattened]
                 results = _Interpreter(self.module, floats, regions).run(*whole)
             if any(map(torch_compat.is_wrapper_subclass, results)):
                 raise ExportError("it returns a tensor subclass")

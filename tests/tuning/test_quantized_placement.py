@@ -41,6 +41,24 @@ def test_the_engine_quantises_and_pytorch_multiplies(clock, monkeypatch, dtype, 
     assert torch.equal(reloaded(compiled, tmp_path)(x), model(x))
 
 
+def test_a_float8_input_is_rounded_by_the_kernel_that_computes_it(clock, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(placement_rewrites, "_has_kernel", lambda node: True)
+    weight, one = (
+        torch.eye(64, device=DEVICE).to(torch.float8_e4m3fn),
+        torch.ones((), device=DEVICE),
+    )
+
+    def layer(x):
+        q = (F.gelu(x.view(4, 8, 64)).float() / 0.25).clamp(-448, 448).to(weight.dtype)
+        return torch._scaled_mm(q.reshape(32, 64), weight.T, one, one, out_dtype=x.dtype)
+
+    clock.faster, x = "quantized_linear", torch.randint(4, 200, (32, 64), device=DEVICE).half()
+    compiled = build(layer, x, placement="measured")
+    [segment] = segments_of(compiled.body).values()
+    assert bytes(segment.engine.serialize()).count(b" function={ name=") == 1
+    assert torch.equal(compiled(x), layer(x))
+
+
 @pytest.mark.parametrize(("steps", "products"), [((4, 4, 4), 1), ((4, 2, 4), 2), ((1, 2, 4), 3)])
 def test_eight_bit_layers_are_merged_if_they_round_their_input_alike(steps, products):
     weights = torch.randint(-8, 8, (3, 32, 64), device=DEVICE).to(torch.float8_e4m3fn)

@@ -8,6 +8,7 @@ import torch
 
 from refcompiler.conversion.network import Network
 from refcompiler.conversion.value import Operand, Value
+from refcompiler.conversion.workarounds.producers import PRODUCTS
 from refcompiler.ir.ops import aten
 from refcompiler.support.registry import FLOAT8, FLOATS, NUMBERS, converter
 
@@ -136,7 +137,10 @@ def leaky_relu(net: Network, x: Value, slope: Operand) -> Value:
 
 @converter(aten.gelu.default, dtypes=FLOATS)
 def gelu(net: Network, x: Value, approximate: str) -> Value:
-    return net.activation("GELU_TANH" if approximate == "tanh" else "GELU_ERF", x)
+    if approximate == "tanh" or x.producer.follows(PRODUCTS):  # it may join a product's kernel
+        return net.activation("GELU_TANH" if approximate == "tanh" else "GELU_ERF", x)
+    x = x.widened()  # TensorRT's own form divides, which takes a sixth longer
+    return x * (net.unary("ERF", x * math.sqrt(0.5)) * 0.5 + 0.5)
 
 
 @converter(aten.hardswish.default, dtypes=FLOATS)

@@ -65,19 +65,10 @@ def _exact_product(net: Network, *operands: Value) -> Value:
 @converter(quantized.INT4_LINEAR, dtypes=FLOATS, is_matmul=True)
 def int4_linear(net: Network, x: Value, packed: Value, scale: Value, offset: Value | None) -> Value:
     outputs, groups = scale.dims
-    sums_in_float32 = x.dtype == torch.float32 or (
-        x.dtype == torch.float16 and net.settings.use_fp32_acc
-    )
-    if sums_in_float32 and net.needs("int4-in-float32"):
-        pairs = quantized.unpack(torch.arange(256, dtype=torch.uint8)[:, None]).float()
-        steps = Value(net, pairs).take(packed.to(torch.int32))
-        weight = steps.reshape([outputs, groups, x.dims[1] // groups]) * scale.widened().unsqueeze(
-            2
-        )
-        weight = weight if offset is None else weight + offset.widened().unsqueeze(2)
-        return multiply(
-            net, x.widened(), weight.reshape([outputs, x.dims[1]]), transpose_right=True
-        )
+    is_widened = x.dtype == torch.float16 and net.settings.use_fp32_acc
+    if (is_widened or x.dtype == torch.float32) and net.needs("int4-in-float32"):
+        weight = _looked_up(net, packed, scale, offset)
+        return multiply(net, x.widened(), weight, transpose_right=True)
     nibbles = net.layer("constant", (outputs, 2 * packed.dims[1]), packed.stored.view(INT4))
     weight = net.layer("dequantize", nibbles, scale, net.library.dtypes[x.dtype], axis=1)
     if offset is None:
@@ -97,6 +88,16 @@ def int4_linear(net: Network, x: Value, packed: Value, scale: Value, offset: Val
     factors = Value(net, torch.cat([sums, offset.stored], 1)).to(x.dtype)
     correction = multiply(net, net.concatenate([mean, rest], 1), factors, transpose_right=True)
     return _int4_product(net, centred.reshape(x.shape), weight) + correction
+
+
+def _looked_up(net: Network, packed: Value, scale: Value, offset: Value | None) -> Value:
+    """A 4-bit weight in float32, from a table of the two values in each byte."""
+    pairs = quantized.unpack(torch.arange(256, dtype=torch.uint8)[:, None]).float()
+    outputs, terms = packed.dims[0], 2 * packed.dims[1]
+    steps = Value(net, pairs).take(packed.to(torch.int32))
+    weight = steps.reshape([*scale.dims, terms // scale.dims[1]]) * scale.widened().unsqueeze(2)
+    weight = weight if offset is None else weight + offset.widened().unsqueeze(2)
+    return weight.reshape([outputs, terms])
 
 
 def _int4_product(net: Network, x: Value, weight: Value) -> Value:

@@ -6,6 +6,7 @@ from typing import Any
 
 # Stands in a producer's `upstream` for a shuffle layer that reorders dimensions.
 TRANSPOSE = "TRANSPOSE"
+PRODUCTS = ("MATRIX_MULTIPLY", "CONVOLUTION", "DECONVOLUTION")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 
 from packaging.specifiers import SpecifierSet
 
-from refcompiler.conversion.workarounds.producers import Producer
+from refcompiler.conversion.workarounds.producers import PRODUCTS, Producer
 
 MAX_STRIDE = 8  # of a convolution
 SHORT_REDUCTION = 7  # the most elements for which a reduction counts as short
@@ -54,7 +54,7 @@ def _is_activated_matmul(producer: Producer) -> bool:
 
 def _is_rounded_matmul(producer: Producer) -> bool:
     casts = _merged_with(producer, "CAST")
-    types = [_cast_types(x) for x in casts if x.follows(["MATRIX_MULTIPLY", *_CONVOLUTIONS])]
+    types = [_cast_types(x) for x in casts if x.follows(PRODUCTS)]
     return any(old in _FLOATS and new not in ("FLOAT", "BOOL") for old, new in types)
 
 
