@@ -5,6 +5,8 @@ import functools
 import unittest
 
 import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from refcompiler.testing import opinfo
 from refcompiler.testing.cases import Cases, Dynamic, Net, Random
@@ -76,7 +78,14 @@ def scaled_by_written_buffers(x, y):
     return x * first + y * second
 
 
+def dropped_twice(x, y):
+    """The backward pass draws the mask again. If it is the same, no gradient gets through."""
+    kept = checkpoint(lambda a: F.dropout(a.exp()).sin(), x, use_reentrant=False)
+    return kept * (kept == 0) + x * y
+
+
 OPERANDS = Random(4, 4), Random(4, 4)
+cases.add("checkpointed-dropout", dropped_twice, *OPERANDS, may_fall_back=True, training=True)
 cases.add("custom-op", scaled_by_written_buffers, *OPERANDS, may_fall_back=True, training=True)
 
 # The backward pass of `index_fill` can break the graph, which would split up the whole case.
