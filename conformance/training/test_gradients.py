@@ -81,11 +81,15 @@ def scaled_by_written_buffers(x, y):
 def dropped_twice(x, y):
     """The backward pass draws the mask again. If it is the same, no gradient gets through."""
     kept = checkpoint(lambda a: F.dropout(a.exp()).sin(), x, use_reentrant=False)
-    return kept * (kept == 0) + x * y
+    stored = kept.detach() @ torch.eye(4, device=x.device)  # a product is not computed again
+    return kept * (stored == 0) + x * y
 
 
 OPERANDS = Random(4, 4), Random(4, 4)
-cases.add("checkpointed-dropout", dropped_twice, *OPERANDS, may_fall_back=True, training=True)
+# Dynamo's graph, if it is run as captured, draws another mask.
+cases.add(
+    "checkpointed-dropout", dropped_twice, *OPERANDS, may_fall_back=True, training=True, tier="full"
+)
 cases.add("custom-op", scaled_by_written_buffers, *OPERANDS, may_fall_back=True, training=True)
 
 # The backward pass of `index_fill` can break the graph, which would split up the whole case.
