@@ -231,3 +231,23 @@ cases.add(
     may_fall_back=True,
 )
 cases.add("shape-from-data", lambda x: (x * 2).relu().nonzero().sum(0) + 1, X, may_fall_back=True)
+
+
+class WithImageWeights(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(
+            nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ConvTranspose2d(4, 4, 3, padding=1)
+        )
+        self.shift = nn.Parameter(torch.randn(1, 4, 6, 6))
+        self.gain = nn.Buffer(torch.randn(1, 4, 6, 6))
+
+    def forward(self, x):
+        return self.layers(x + self.shift) * self.gain
+
+
+cases.add(
+    "strides/channels-last-weights",
+    Net(WithImageWeights, then=lambda model: model.to(memory_format=torch.channels_last)),
+    Random(2, 4, 6, 6),
+)
