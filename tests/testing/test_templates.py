@@ -126,6 +126,21 @@ def test_a_layout_keeps_the_shape_and_changes_the_memory(layout, shape):
     assert x.storage_offset() or not x.is_contiguous()
 
 
+@pytest.mark.parametrize(
+    ("layout", "strides"), [("transposed", (1, 2, 6, 24)), ("channels_last", (60, 1, 15, 3))]
+)
+def test_a_weight_has_its_layout(template, layout, strides):
+    found = template(f"def t(): return X(5) * W(2, 3, 4, 5, layout={layout!r})")
+    case = bundles.bundle(found, Axis([Setting(torch.float16)]), "case", CPU)
+    assert [x.stride() for x in case.build(CPU).parameters()] == [strides]
+
+
+@pytest.mark.parametrize("field", ["layout='sliced'", "dtype=i8", "values='wide'", "nonzero=True"])
+def test_a_field_that_a_weight_cannot_have_is_refused(template, field):
+    with pytest.raises(ValueError, match="a buffer takes only"):
+        bundles.bundle(template(f"def t(): return X(5) * B(5, {field})"), Axis(), "case", CPU)
+
+
 def test_new_values_cost_a_call_and_no_compilation(template):
     axis = Axis(values=("normal", "negative", "ties"))
     case = bundles.bundle(template("def t(): return X(99).relu()"), axis, "case", CPU)

@@ -111,6 +111,15 @@ class Operand:
     nonzero: bool = False
     distinct: bool = False  # along the last dimension for indices, and everywhere for floats
 
+    def __post_init__(self) -> None:
+        # Moving a module casts its weights, and closes the gaps of any other layout.
+        is_dense = self.layout in (None, "transposed", "channels_last")
+        is_plain = not (self.dtype or self.values or self.nonzero or self.distinct)
+        if self.role != "input" and not (is_dense and is_plain):
+            raise ValueError(
+                f"a {self.role} takes only `within`, and the layout transposed or channels_last"
+            )
+
     def spec(self, dtype: torch.dtype, values: str, view_layout: str | None) -> Random:
         """How to draw it. With a `view_layout`, how to draw the tensor that the graph views."""
         dtype, values = self.dtype or dtype, self.values or values
@@ -137,9 +146,12 @@ class Operand:
 
     def weight(self, generator: torch.Generator | None = None) -> torch.Tensor:
         """Values for a parameter or a buffer, scaled so that a layer keeps its input's size."""
+        shape, view = laid_out(self.shape, self.layout)
         if self.within is not None:
-            return torch.empty(self.shape).uniform_(*self.within, generator=generator)
-        return torch.randn(self.shape, generator=generator) / math.prod(self.shape[1:]) ** 0.5
+            x = torch.empty(shape).uniform_(*self.within, generator=generator)
+        else:
+            x = torch.randn(shape, generator=generator) / math.prod(self.shape[1:]) ** 0.5
+        return eval(f"x{view}", {"x": x})
 
 
 def _maker(**fixed: Any) -> Callable[..., Operand]:
