@@ -142,6 +142,16 @@ def test_the_builder_refuses_what_the_engine_gets_wrong(form):
         builder.build(translated(UNSAFE[form], [X], gpu=DEVICE == "cuda"))
 
 
+def test_a_row_statistic_may_be_broadcast_along_its_row_only():
+    def centred(net, x):
+        mean = net.layer("reduce", x.narrow(0, 0, 1), net.trt.ReduceOperation.AVG, 2, True)
+        return net.layer("elementwise", x, mean, net.trt.ElementWiseOperation.SUB)
+
+    builder.build(translated(centred, [torch.ones(1, 256)], gpu=DEVICE == "cuda"))
+    with pytest.raises(refcompiler.RefCompilerError, match="computed tensor is not safe"):
+        builder.build(translated(centred, [torch.ones(2, 256)], gpu=DEVICE == "cuda"))
+
+
 def test_a_users_converter_with_an_unsafe_layer_is_refused_on_every_device(monkeypatch):
     monkeypatch.setattr(registry, "CONVERTERS", dict(registry.CONVERTERS))
     refcompiler.converter("aten.neg")(UNSAFE["softmax over a short dimension"])

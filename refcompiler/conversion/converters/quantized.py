@@ -15,7 +15,7 @@ from refcompiler.ir import quantized
 from refcompiler.support.registry import FLOATS, converter
 
 _EXACT_TERMS = 256  # float32 holds a sum of this many products of two bytes exactly
-_LARGEST_INPUT = 16  # float16 holds a sum of 256 products of this and a 4-bit number
+_INT4_SAFE_INPUT = 16  # float16 holds a sum of 256 products of this and a 4-bit number
 
 
 def _check_terms(x: torch.Tensor, *rest: Any) -> str | None:
@@ -103,7 +103,7 @@ def _looked_up(net: Network, packed: Value, scale: Value, offset: Value | None) 
 def _int4_product(net: Network, x: Value, weight: Value) -> Value:
     excess = None
     if x.dtype == torch.float16 and net.needs("int4-overflow"):
-        excess = net.elementwise("MAX", net.reduce("MAX", abs(x), [1], True) / _LARGEST_INPUT, 1)
+        excess = net.elementwise("MAX", net.reduce("MAX", abs(x), [1], True) / _INT4_SAFE_INPUT, 1)
         x = x / excess
     result = multiply(net, x, weight, transpose_right=True)
     result = result.fusion_barrier() if net.needs("int4-split") else result

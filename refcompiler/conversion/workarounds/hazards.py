@@ -16,8 +16,9 @@ def _broadcasts_computed_tensor(producer: Producer) -> bool:
     return any(
         own == 1 != size
         for index, source in enumerate(producer.inputs)
-        if source.kind != "CONSTANT" and not is_row_statistic(source)
-        for own, size in zip(layer.get_input(index).shape, shape, strict=True)
+        if source.kind != "CONSTANT"
+        for dim, (own, size) in enumerate(zip(layer.get_input(index).shape, shape, strict=True))
+        if not (dim == len(shape) - 1 and is_row_statistic(source))
     )
 
 

@@ -17,7 +17,7 @@ from refcompiler.conversion.workarounds.producers import PRODUCTS, Producer
 MAX_STRIDE = 8  # of a convolution
 SHORT_REDUCTION = 7  # the most elements for which a reduction counts as short
 
-_LONG_ROW = 256
+_LONG_ROW = 256  # the shortest row whose statistic was found to broadcast rightly
 _LONGEST_BLOCK = 8  # in convolutions, of a residual block that is recognised as one
 _EVERY_RTX = {"tensorrt_rtx": ">=1.0"}
 _CONVOLUTIONS = ("CONVOLUTION", "DECONVOLUTION")
