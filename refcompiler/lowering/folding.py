@@ -96,6 +96,8 @@ def _is_foldable(node: Node) -> bool:
         return False
     if symbols.symbols_in(example):
         return False
+    if node.target in ops.UNINITIALISED and graphs.PINNED in node.meta:
+        return False  # `as_strided` may need its gaps, which a stored constant loses
     if node.target in quantized.FAKE_QUANTIZE or _expands_weight(node, operands):
         return False
     sizes = [sum(t.numel() for t in graphs.tensors_in(side)) for side in (example, operands)]

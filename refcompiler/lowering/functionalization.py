@@ -249,7 +249,11 @@ class _Functionalizer:
             # `copy_` asks whether its target is contiguous, only to check that it has no overlap.
             is_plain = all(step.target in _SLICE_ASSIGNMENT for step in steps)
             with self.tracer.unguarded() if is_plain else contextlib.nullcontext():
-                self.traces[key] = self.tracer.trace(replay, inputs, functionalize=True)
+                traced = self.tracer.trace_generally(replay, inputs, functionalize=True)
+                # The general form of a `reshape` may be a copy, which would lose the write.
+                if any(root.op == "placeholder" for root in graphs.outputs(traced)[0]):
+                    traced = self.tracer.trace(replay, inputs, functionalize=True)
+            self.traces[key] = traced
         current = [self._current(source) for source in inputs]
         versions, self.copies[node] = graphs.inline(self.graph, self.traces[key], current, node)
         return versions

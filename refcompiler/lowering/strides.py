@@ -1,6 +1,7 @@
 """Lowers `as_strided`, which depends on memory layout. A TensorRT network has no such notion."""
 
 import functools
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -20,7 +21,7 @@ def resolve(graph: Graph, tracer: SubgraphTracer, settings: Settings) -> None:
         node for node in graph.nodes if node.target in (*_READS, aten.as_strided_scatter.default)
     ]
     for node in reversed(nodes):
-        view = node.all_input_nodes[0]
+        view: Any = node.all_input_nodes[0]
         root = tracer.root(view)
         if (
             node.target in _READS
@@ -37,9 +38,19 @@ def resolve(graph: Graph, tracer: SubgraphTracer, settings: Settings) -> None:
             graph.erase_node(node)
             continue
         node.meta[graphs.OBSTACLE] = "it depends on memory whose layout is known only at run time"
-        while parent := tracer.viewed(view):
+        # An engine keeps the order of a result's dimensions in memory, but not its gaps.
+        while view and (tracer.viewed(view) or _has_gaps(view, tracer)):
             view.meta[graphs.PINNED] = "as_strided reads the memory behind it"
-            view = parent
+            view = tracer.viewed(view) or next(iter(view.all_input_nodes), None)
+
+
+def _has_gaps(node: Node, tracer: SubgraphTracer) -> bool:
+    """Whether the graph computes a tensor that does not fill its memory, as `empty_strided` may."""
+    x = graphs.value(node)
+    if node.op != "call_function" or not torch.is_tensor(x) or symbols.depends_on_data(x):
+        return False
+    with tracer.unguarded():
+        return bool(x.untyped_storage().nbytes() > x.numel() * x.itemsize)
 
 
 def _is_laid_out(root: Node, reader: Node) -> bool:

@@ -112,13 +112,15 @@ class SubgraphTracer:
             return self.trace(function, inputs, functionalize=True)
         return graph
 
-    def trace_generally(self, function: Callable[..., Any], inputs: Sequence[Node]) -> Graph:
+    def trace_generally(
+        self, function: Callable[..., Any], inputs: Sequence[Node], *, functionalize: bool = False
+    ) -> Graph:
         """`trace`, for a function in which it does not matter whether a result is a view."""
         try:
-            return self.trace(function, inputs)
+            return self.trace(function, inputs, functionalize=functionalize)
         except NarrowsShapes:
             with torch_compat.size_oblivious():
-                return self.trace(function, inputs)
+                return self.trace(function, inputs, functionalize=functionalize)
 
     def viewed(self, node: Node) -> Node | None:
         """The argument whose memory a node's result shares in eager PyTorch, if any."""

@@ -6,7 +6,7 @@ from torch import nn
 import refcompiler
 from refcompiler.testing import lower_graph_testing
 
-from ..models import Function, accelerated_ops, build, conv_net, ranged
+from ..models import DEVICE, Function, accelerated_ops, build, conv_net, ranged
 
 aten = torch.ops.aten
 X = torch.linspace(-2, 2, 384).view(2, 3, 8, 8)
@@ -149,3 +149,36 @@ def test_idle_dropout_returns_its_input_as_eager_does():
     """PyTorch does not promise it, and AOTAutograd copies, so this is no conformance case."""
     compiled = build(lambda x: (F.dropout(x, training=False), -x), X)
     assert compiled(X)[0].data_ptr() == X.data_ptr()
+
+
+def with_gaps(x):
+    y = x.new_empty_strided((4, 3), (1, 5))
+    y[:] = x * 2
+    return y
+
+
+def written_with_gaps(x):
+    y = torch.empty_strided((4, 3), (8, 1), device=x.device).copy_(x)
+    y.as_strided((2, 2), (8, 1), 1).add_(1)
+    return y * 2
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: with_gaps(x).as_strided((3, 2), (1, 5)) + 1, written_with_gaps]
+)
+def test_as_strided_sees_the_gaps_in_a_computed_tensor(function):
+    x = torch.arange(12.0, device=DEVICE).view(4, 3)
+    assert torch.equal(build(function, x)(x), function(x))
+
+
+@pytest.mark.parametrize("view", [lambda y: y, lambda y: y.reshape(-1), lambda y: y.contiguous()])
+def test_a_write_to_the_second_half_holds_at_every_size(view):
+    def function(x):
+        y = x * 2
+        view(y[y.shape[0] // 2 :]).clamp_(min=0).add_(1)
+        return y
+
+    compiled = build(function, ranged(3, 4, 9, 3))
+    for size in (3, 4, 9):
+        x = torch.randn(size, 3, device=DEVICE)
+        assert torch.equal(compiled(x), function(x))
