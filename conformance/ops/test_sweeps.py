@@ -123,6 +123,12 @@ AXES = {
         f"{READS_MEMORY}|{NOT_FUNCTIONALIZED}|{RESHAPES}",
         splits_off_rare_ops=False,
     ),
+    "through-views": Sweep(
+        [surroundings.through_a_view()],
+        f"{READS_MEMORY}|{NOT_FUNCTIONALIZED}|{RESHAPES}",
+        splits_off_rare_ops=False,
+        span=4,
+    ),
     "sizes": Sweep([resized(-1, 67), resized(0, 1)], NOT_RESIZED, tier="full"),
     "more-sizes": full_sweep([resized(-1, 1031), resized(0, 67)], NOT_RESIZED),
     "dynamic": full_sweep([resized(-1, Guarded(6, 11, 20))], NOT_RESIZED),

@@ -139,6 +139,24 @@ def on_slices() -> Variation:
     return Variation("on slices", calls, surround=surround)
 
 
+def through_a_view() -> Variation:
+    """The op's in-place form writes to a part of a computed tensor, which is then read whole."""
+
+    def calls(tensors: list[torch.Tensor]) -> list[Specs]:
+        first, *others = tensors
+        return unchanged().calls([torch.stack([first, first]), *others]) * (first.numel() > 1)
+
+    def surround(function: Function, _: list[torch.Tensor]) -> Function:
+        def run(x: torch.Tensor, *others: torch.Tensor) -> Any:
+            base = x.clone()
+            function(base[1], *others)
+            return base
+
+        return run
+
+    return Variation("through a view", calls, in_place=True, may_alias=True, surround=surround)
+
+
 def between_pointwise_ops(base: Variation) -> Variation:
     """The op reads a sum of two tensors in different layouts, and its results are doubled.
 
