@@ -144,6 +144,8 @@ class Network:
     def unary(self, op: str, x: Value) -> Value:
         if op == "NEG" and not x.dtype.is_floating_point:  # standard TensorRT negates only floats
             return 0 - x
+        if op == "NEG" and self.needs("negated-zero", x):
+            return x * -1
         return self.layer("unary", x, getattr(self.trt.UnaryOperation, op))
 
     def activation(self, kind: str, x: Value, **attributes: float) -> Value:

@@ -43,6 +43,8 @@ def layers(monkeypatch):
 AT_RISK = {
     "implicit-broadcast": lambda x: x - x[..., :1],
     "short-reduction": lambda x: x.softmax(1),
+    "short-matmul": lambda x: x[..., :4] @ WEIGHT[:4],
+    "negated-zero": lambda x: x * -torch.zeros_like(x),
     "matmul-with-vector": lambda x: x[0, 0] @ x[0, 0, 0],
     "matmul-of-one-term": lambda x: x[..., :1] @ x[..., :1, :],
     "matmul-with-itself": lambda x: x[..., :6] + (y := x[..., :6] * 2) @ y.mT,
@@ -67,7 +69,7 @@ AT_RISK = {
 
 @pytest.mark.parametrize("name", AT_RISK)
 def test_a_library_without_the_fault_gets_a_simpler_network_with_the_same_values(layers, name):
-    off = [name, "matmul-with-vector"] if name == "matmul-of-one-term" else [name]
+    off = [name, "matmul-with-vector", "short-matmul"] if name == "matmul-of-one-term" else [name]
     assert len(layers(AT_RISK[name], off)) < len(layers(AT_RISK[name]))
 
 

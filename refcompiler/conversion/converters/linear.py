@@ -4,6 +4,7 @@ from typing import Any
 
 from refcompiler.conversion.network import Network
 from refcompiler.conversion.value import Value, product
+from refcompiler.conversion.workarounds.table import SHORT_MATMUL
 from refcompiler.ir.ops import aten
 from refcompiler.support.registry import FLOATS, converter
 
@@ -32,6 +33,8 @@ def multiply(net: Network, left: Value, right: Value, transpose_right: bool = Fa
     operations = net.trt.MatrixOperation
     second = operations.TRANSPOSE if transpose_right else operations.NONE
     result = net.layer("matrix_multiply", left, operations.NONE, right, second)
+    if 0 < left.dims[-1] <= SHORT_MATMUL and net.needs("short-matmul"):
+        return result.fusion_barrier()
     is_dot = all(size == 1 for size in result.dims[-2:])
     return result.fusion_barrier() if is_dot and net.needs("scaled-dot-product") else result
 

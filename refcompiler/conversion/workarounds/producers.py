@@ -63,7 +63,7 @@ class Producers:
 
     def of(self, tensor: Any) -> Producer:
         if tensor.name not in self._by_tensor:
-            self._by_tensor[tensor.name] = Producer("INPUT")
+            self._by_tensor[tensor.name] = Producer("INPUT", upstream=frozenset(["INPUT"]))
         return self._by_tensor[tensor.name]
 
     def __iter__(self) -> Iterator[Producer]:

@@ -15,6 +15,7 @@ from packaging.specifiers import SpecifierSet
 from refcompiler.conversion.workarounds.producers import PRODUCTS, Producer
 
 MAX_STRIDE = 8  # of a convolution
+SHORT_MATMUL = 4  # the most terms for which TensorRT writes a matmul out in elementwise ops
 SHORT_REDUCTION = 7  # the most elements for which a reduction counts as short
 
 _LONG_ROW = 256  # the shortest row whose statistic was found to broadcast rightly
@@ -134,6 +135,10 @@ WORKAROUNDS = {
         "A softmax or a norm over fewer than 8 elements becomes such a broadcast.",
         "Write it out in elementwise ops and reductions.",
     ),
+    "short-matmul": Workaround(
+        "A matmul of up to 4 terms becomes such a broadcast: `(points + points @ w).sum(0)`.",
+        "Put a fusion barrier after it.",
+    ),
     "matmul-with-vector": Workaround(
         "A matmul with a vector becomes such a broadcast, which is wrong for `x @ x[0]`.",
         "Put a fusion barrier before the vector, unless an operand is constant or a softmax.",
@@ -157,6 +162,11 @@ WORKAROUNDS = {
         "`x / x` becomes 1 if `x` was cast from integers, even where it is 0.",
         "Put a fusion barrier before the divisor.",
         lambda producer: producer.kind == "CAST",
+    ),
+    "negated-zero": Workaround(
+        "The negative of a constant float32 zero is folded to 0, and not to -0.",
+        "Multiply by -1, if the value comes from no input.",
+        lambda producer: not producer.follows(["INPUT"]),
     ),
     "reversal-of-one-element": Workaround(
         "A slice that reverses one element is moved above the reduction that made it.",
