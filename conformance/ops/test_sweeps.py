@@ -61,6 +61,12 @@ ELEMENTWISE_AND_REDUCTIONS = (*ELEMENTWISE, "ReductionOpInfo")
 NOT_ELEMENTWISE = ("OpInfo", "ShapeFuncInfo", "ReductionOpInfo")
 HAS_GEOMETRY = "conv|pool|interpolate|upsample|grid_sample"  # its integers are windows and strides
 MOVES = r"^(diag|tri[lu]$|cat$|stack|roll|repeat|tile|flip$|index_select|gather|clone)|pad.constant"
+# What models do to complex numbers, in rotary embeddings, state spaces and signal processing.
+ON_COMPLEX = (
+    r"^(abs|add|addmm|angle|bmm|cat|conj|conj_physical|cum(sum|prod)|div.no_rounding_mode|dot|eq|exp"
+    r"|flip|gather|index_select|log|matmul|mean|mul|neg|pow|real|reciprocal|rsub|sgn|sqrt|square"
+    r"|stack|sub|sum|var|where|linalg.vector_norm)$"
+)
 MANY_RESULTS = "^(split|unbind)"  # one for each element or two of a long vector
 HAS_TIES = "sort|median|^mode|kthvalue|topk"  # their indices are compared by what they select
 # Beside the elementwise ops and reductions, these have one right result on NaN and infinity.
@@ -154,6 +160,9 @@ AXES = {
     ),
     "half": Sweep(
         [Variation("bfloat16", dtype_name="bfloat16")], kinds=("OpInfo", "ShapeFuncInfo"), span=2
+    ),
+    "complex": Sweep(
+        [variations.in_complex()], only=ON_COMPLEX, splits_off_rare_ops=False, span=10
     ),
     "float64": Sweep([in_dtype(torch.float64)], tier="full"),
     "mixed-dtypes": Sweep(

@@ -67,7 +67,10 @@ class Random:
 
     def draw(self, point: str, generator: torch.Generator, device: torch.device) -> torch.Tensor:
         shape = self.shape_at(point)
-        if not self.dtype.is_floating_point:
+        if self.dtype.is_complex:
+            parts = Random(*shape, 2, dtype=self.dtype.to_real(), within=self.within)
+            values = torch.view_as_complex(parts.draw(point, generator, device))
+        elif not self.dtype.is_floating_point:
             low, high = self.within or ((0, 2) if self.dtype == torch.bool else (-9, 10))
             values = torch.randint(int(low), int(high), shape, generator=generator)
         elif self.within is None:

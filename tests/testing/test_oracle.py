@@ -41,6 +41,25 @@ def test_other_correct_algorithms_pass():
     )
 
 
+def smoothed(z):
+    return torch.fft.ifft(torch.fft.fft(z) / 3)
+
+
+@pytest.mark.parametrize(
+    ("backend", "verdict"),
+    [
+        (lambda z: z / 3, "passed: "),
+        (lambda z: (z.conj_physical() / 3).conj(), "passed: "),
+        (lambda z: z.conj() / 3, "is too far from float64"),
+        (lambda z: z / 3 + 1e-4j, "is too far from float64"),
+        (lambda z: torch.view_as_real(z / 3), "but eager gives a torch.complex64"),
+        (lambda z: z.div_(3).clone(), "args[0]"),
+    ],
+)
+def test_a_complex_result_is_held_to_the_bounds_of_its_floats(backend, verdict):
+    assert verdict in judge(smoothed, backend, Random(4, 16, dtype=torch.complex64))
+
+
 @pytest.mark.parametrize("size", range(1000, 1040))
 def test_a_sum_that_cancels_may_be_taken_in_any_order(size):
     def one_by_one(x):

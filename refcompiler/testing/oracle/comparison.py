@@ -272,7 +272,7 @@ class Oracle:
                 message = f"{name} is {_kind(got)}, but {whose} {_kind(expected, wanted)}"
                 yield Wrong(message, kind="dtype" if is_shaped else "shape")
                 return
-        if isinstance(expected, float):
+        if isinstance(expected, float) or _is_complex(expected):
             yield from self._float_faults(index, name, _as_tensor(got))
         elif not isinstance(expected, torch.Tensor):
             if got != expected:
@@ -293,7 +293,7 @@ class Oracle:
     def _has_crossed(self, index: int, name: str, got: torch.Tensor) -> torch.Tensor:
         """The elements of an integer or float8 result that a rounding boundary accounts for."""
         exact = self.exact[index].values[name]
-        if exact.shape != got.shape or got.is_complex():
+        if exact.shape != got.shape:
             return torch.zeros_like(got, dtype=torch.bool)
         crossed = self._results(index, name, got, "crossed")
         most = max((int((steps(x) - steps(exact)).abs().max()) for x in crossed), default=0)
@@ -414,12 +414,19 @@ def _kinds(got: torch.Tensor, expected: torch.Tensor) -> str:
 
 
 def _as_tensor(value: Any) -> torch.Tensor:
+    """A complex tensor gains a last dimension, for its real and imaginary parts."""
+    if _is_complex(value):
+        return torch.view_as_real(value.resolve_conj())
     return value if isinstance(value, torch.Tensor) else torch.tensor(value, dtype=torch.float64)
+
+
+def _is_complex(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_complex()
 
 
 def _is_special(value: Any) -> bool:
     is_float = isinstance(value, float) or (torch.is_tensor(value) and value.is_floating_point())
-    return is_float and not _as_tensor(value).double().isfinite().all()
+    return (is_float or _is_complex(value)) and not _as_tensor(value).double().isfinite().all()
 
 
 def _rms(values: torch.Tensor) -> float:
@@ -431,8 +438,7 @@ def _mismatches(
     bad: torch.Tensor, name: str, got: torch.Tensor, expected: torch.Tensor, rule: str, kind: str
 ) -> Iterator[Wrong]:
     if bad.any():
-        wide = torch.complex128 if got.is_complex() else torch.float64
-        gaps = (got.to(wide) - expected.to(wide)).abs().nan_to_num(math.inf, math.inf)
+        gaps = (got.double() - expected.double()).abs().nan_to_num(math.inf, math.inf)
         worst = tuple(map(int, torch.unravel_index(gaps.where(bad, -1).argmax(), got.shape)))
         yield Wrong(
             f"{name}{list(worst)} is {got[worst].item()}, but eager gives {expected[worst].item()} "

@@ -76,7 +76,7 @@ def rounding_dtypes(func: Any, args: Any, result: Any, exact_casts: bool) -> set
         rounded: Any = args, result
     else:  # only what is computed can be inexact: not an input, a view or a cast
         rounded = () if func is _CAST or is_view(func) else result
-    return {x.dtype for x in pytree.tree_leaves(rounded) if _is_float(x)}
+    return {x.dtype.to_real() for x in pytree.tree_leaves(rounded) if _is_inexact(x)}
 
 
 class Float64(TorchDispatchMode):
@@ -205,17 +205,23 @@ def _is_float(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_floating_point() and value.itemsize > 1
 
 
+def _is_inexact(value: Any) -> bool:
+    return _is_float(value) or (isinstance(value, torch.Tensor) and value.is_complex())
+
+
 def widen(value: Any, dtype: torch.dtype = torch.float64) -> Any:
-    """Convert a float tensor or dtype to `dtype`. Anything else is returned as it is."""
+    """Give a float or complex tensor or dtype the precision of `dtype`. Nothing else changes."""
+    if isinstance(value, torch.dtype) and value.is_complex:
+        return dtype.to_complex()
     if isinstance(value, torch.dtype) and value.is_floating_point and not is_float8(value):
         return dtype
-    return value.to(dtype) if _is_float(value) else value
+    return value.to(widen(value.dtype, dtype)) if _is_inexact(value) else value
 
 
 def widen_call(call: Any, dtype: torch.dtype = torch.float64) -> Any:
     """Like `widen`, but the tensors keep their strides and their aliasing."""
     convert = functools.partial(widen, dtype=dtype)
-    return pytree.tree_map(convert, _with_memory_converted(call, _is_float, convert))
+    return pytree.tree_map(convert, _with_memory_converted(call, _is_inexact, convert))
 
 
 def moved(call: Any, device: torch.device) -> Any:

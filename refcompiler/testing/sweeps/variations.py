@@ -216,6 +216,15 @@ def in_dtype(dtype: torch.dtype) -> Variation:
     return Variation(name, lambda xs: [[fixed(cast(x)) for x in xs]], source, edit=edit)
 
 
+def in_complex() -> Variation:
+    """Each float operand gains an imaginary part."""
+
+    def cast(x: torch.Tensor) -> torch.Tensor:
+        return torch.complex(x, (x * 3).cos()) if x.dtype == torch.float32 else x
+
+    return Variation("complex64", lambda xs: unchanged().calls([*map(cast, xs)]))
+
+
 def _as_integers(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return (x if dtype.is_signed else x.abs()).to(dtype)
 

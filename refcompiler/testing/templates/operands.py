@@ -125,7 +125,7 @@ class Operand:
         dtype, values = self.dtype or dtype, self.values or values
         shape, view = laid_out(self.shape, self.layout or view_layout)
         within = self.within
-        if within is None and not dtype.is_floating_point:
+        if within is None and not (dtype.is_floating_point or dtype.is_complex):
             within = _integer_range(dtype, values)
         rework = functools.partial(self._rework, values, view if self.layout else "")
         return Random(*shape, dtype=dtype, within=within, then=rework)

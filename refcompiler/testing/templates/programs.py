@@ -23,6 +23,7 @@ CONSTANTS = {
     "bf16": torch.bfloat16,
     "f32": torch.float32,
     "f64": torch.float64,
+    "c64": torch.complex64,
     "b8": torch.bool,
     "u8": torch.uint8,
     "i8": torch.int8,
