@@ -29,12 +29,12 @@ def multiply(net: Network, left: Value, right: Value, transpose_right: bool = Fa
     is_one_tensor = right.constant is None and left.producer.origin is right.producer.origin
     if is_one_tensor and net.needs("matmul-with-itself"):
         right = right.fusion_barrier()
+    if 0 < left.dims[-1] <= SHORT_MATMUL and net.needs("short-matmul"):
+        left, right = (x.fusion_barrier() if x.constant is None else x for x in (left, right))
     left, right = net.accumulated(left, right)
     operations = net.trt.MatrixOperation
     second = operations.TRANSPOSE if transpose_right else operations.NONE
     result = net.layer("matrix_multiply", left, operations.NONE, right, second)
-    if 0 < left.dims[-1] <= SHORT_MATMUL and net.needs("short-matmul"):
-        return result.fusion_barrier()
     is_dot = all(size == 1 for size in result.dims[-2:])
     return result.fusion_barrier() if is_dot and net.needs("scaled-dot-product") else result
 

@@ -137,7 +137,7 @@ WORKAROUNDS = {
     ),
     "short-matmul": Workaround(
         "A matmul of up to 4 terms becomes such a broadcast: `(points + points @ w).sum(0)`.",
-        "Put a fusion barrier after it.",
+        "Put a fusion barrier before each operand that is no constant.",
     ),
     "matmul-with-vector": Workaround(
         "A matmul with a vector becomes such a broadcast, which is wrong for `x @ x[0]`.",
