@@ -85,25 +85,7 @@ def dropped_twice(x, y):
     return kept * (stored == 0) + x * y
 
 
-def told_apart_by_their_flags(x, y):
-    """Code after a graph break sees which of the first graph's results need a gradient."""
-    product = x * y
-    with torch.no_grad():
-        frozen = x + y
-    results = [product, product.detach(), x.detach().T, frozen, (x > y).float(), torch.ones_like(x)]
-    torch._dynamo.graph_break()
-    return [z + (1 if z.requires_grad else -1) for z in results]
-
-
 OPERANDS = Random(4, 4), Random(4, 4)
-cases.add(
-    "requires-grad",
-    told_apart_by_their_flags,
-    *OPERANDS,
-    breaks_graph=True,
-    may_fall_back=True,
-    training=True,
-)
 # Dynamo's graph, if it is run as captured, draws another mask.
 cases.add(
     "checkpointed-dropout", dropped_twice, *OPERANDS, may_fall_back=True, training=True, tier="full"

@@ -1,0 +1,38 @@
+"""What the code after a graph break can see of a graph that has gradients."""
+
+import torch
+import torch.nn.functional as F
+
+from refcompiler.testing.cases import Cases, Random
+
+cases = Cases("training/graph-breaks")
+
+
+def requires_grad(x, y):
+    """A result needs a gradient exactly when eager's does."""
+    product = x * y
+    with torch.no_grad():
+        frozen = x + y
+    results = [product, product.detach(), x.detach().T, frozen, (x > y).float(), torch.ones_like(x)]
+    torch._dynamo.graph_break()
+    return [z + (1 if z.requires_grad else -1) for z in results]
+
+
+def equal_results(x, y):
+    """Equal expressions may be merged, but a write to one result must not reach the other."""
+    first, second = x @ y + 1, x @ y + 1
+    torch._dynamo.graph_break()
+    return first.mul_(2), second * y
+
+
+def random_masks(x, y):
+    """These sums and their gradients are the same for every mask, if both passes use one."""
+    x = x.exp()
+    results = F.dropout(x), x * 2 * (torch.rand_like(x) < 0.5), x * 2 * (torch.randn_like(x) < 0)
+    torch._dynamo.graph_break()
+    return [(z + x * 2 * (z == 0)) * y for z in results]
+
+
+for function in (requires_grad, equal_results, random_masks):
+    name, operands = function.__name__.replace("_", "-"), (Random(4, 4), Random(4, 4))
+    cases.add(name, function, *operands, breaks_graph=True, may_fall_back=True, training=True)
