@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -140,8 +140,13 @@ def _direct_replacement(node: Node) -> OpOverload | None:
     return None
 
 
-def _identity(x: Any, *_: Any, **__: Any) -> Any:
-    return x
+def _stand_in(node: Node) -> Callable[..., Any] | None:
+    """What to trace in place of a node's op; None for the op itself."""
+    if node.target in ops.DROPOUTS:  # switched off, it returns its operand, but traces as a copy
+        return lambda x, *_, **__: x
+    if twin := _direct_replacement(node):  # `add_` itself would fix a size whose example is 1
+        return lambda x, *args, **kwargs: x.copy_(twin(x, *args, **kwargs))
+    return None
 
 
 class _Functionalizer:
@@ -239,8 +244,7 @@ class _Functionalizer:
         def replay(*values: Any) -> Any:
             known = dict(zip(inputs, values, strict=True))
             for step in steps:
-                # A dropout that is switched off returns its operand, but copies when it is traced.
-                run = subgraphs.call(step, _identity if step.target in ops.DROPOUTS else None)
+                run = subgraphs.call(step, _stand_in(step))
                 known[step] = run(*(known[n] for n in step.all_input_nodes))
             return [known[root] for root in roots], known[node] if node.users else None
 
