@@ -100,8 +100,10 @@ SUMMED = [*map(surroundings.summed, [variations.unchanged(), variations.in_shape
 SWEEPS["summed"] = test_sweeps.Sweep(SUMMED[:1], test_sweeps.READS_MEMORY)
 SWEEPS["summed-vector"] = test_sweeps.Sweep(SUMMED[1:], test_sweeps.NOT_RESIZED)
 SWEEPS["frozen"] = test_sweeps.Sweep([*map(surroundings.partly_frozen, [True, False])])
-SWEEPS |= {axis: test_sweeps.AXES[axis] for axis in ("broadcast", "negative-dims", "thresholds")}
-SWEEPS["through-views"] = test_sweeps.AXES["through-views"]
+SWEEPS |= {
+    axis: test_sweeps.AXES[axis]
+    for axis in ("broadcast", "negative-dims", "thresholds", "through-views")
+}
 SWEEPS["half-thresholds"] = SWEEPS["thresholds"]._replace(
     variations=[*map(arguments.on_its_own_numbers, [torch.float16, torch.bfloat16])],
     # PyTorch's own decompositions of these two round the threshold first.

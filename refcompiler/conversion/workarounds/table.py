@@ -18,7 +18,7 @@ MAX_STRIDE = 8  # of a convolution
 SHORT_MATMUL = 4  # the most terms for which TensorRT writes a matmul out in elementwise ops
 SHORT_REDUCTION = 7  # the most elements for which a reduction counts as short
 
-_LONG_ROW = 256  # the shortest row whose statistic was found to broadcast rightly
+_LONG_ROW = 256  # a statistic of rows this long or longer may be broadcast implicitly
 _LONGEST_BLOCK = 8  # in convolutions, of a residual block that is recognised as one
 _EVERY_RTX = {"tensorrt_rtx": ">=1.0"}
 _CONVOLUTIONS = ("CONVOLUTION", "DECONVOLUTION")
