@@ -95,6 +95,15 @@ class Net:
     then: Callable[[nn.Module], nn.Module] | None = None
 
 
+# These leave complex weights alone. `to` would drop their imaginary parts.
+_CASTS: dict[torch.dtype, Callable[[nn.Module], nn.Module]] = {
+    torch.float16: nn.Module.half,
+    torch.bfloat16: nn.Module.bfloat16,
+    torch.float32: nn.Module.float,
+    torch.float64: nn.Module.double,
+}
+
+
 class _Function(nn.Module):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
@@ -164,7 +173,8 @@ class Case:
             module = self.model.build()
             for part in module.modules():
                 _randomize_norm(part)
-        module = module.train(self.training).to(device, self.model.dtype)
+        module, dtype = module.train(self.training).to(device), self.model.dtype
+        module = _CASTS[dtype](module) if dtype in _CASTS else module.to(dtype)
         return self.model.then(module) if self.model.then else module
 
     def calls(

@@ -68,6 +68,36 @@ def test_a_sum_that_cancels_may_be_taken_in_any_order(size):
     assert judge(torch.sum, one_by_one, Random(size, then=lambda x: x - x.mean())) == "passed: "
 
 
+@pytest.mark.parametrize("size", range(1000, 1010))
+def test_a_complex_sum_that_cancels_may_be_taken_in_any_order_but_must_be_whole(size):
+    def one_by_one(x):
+        return torch.tensor(x.numpy().cumsum()[-1])
+
+    terms = Random(size, dtype=torch.complex64, then=lambda x: x - x.mean())
+    assert judge(torch.sum, one_by_one, terms) == "passed: "
+    assert judge(torch.sum, lambda x: one_by_one(x[1:]), terms).startswith("wrong")
+
+
+class Accumulator(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.total = nn.Buffer(torch.zeros(8, dtype=torch.complex64))
+
+    def forward(self, z):
+        return self.total.add_(z * z) * 2
+
+
+@pytest.mark.parametrize(("decay", "verdict"), [(1, "passed"), (0.99, "wrong: call 2")])
+def test_a_complex_buffer_keeps_its_state_in_the_float64_run(decay, verdict):
+    own = Accumulator()
+
+    def backend(z):
+        own.total *= decay
+        return own(z)
+
+    assert judge(Net(Accumulator), backend, Random(8, dtype=torch.complex64)).startswith(verdict)
+
+
 LONG_SUMS = {
     "sum": (lambda x: x.sum(1, True), lambda x, total: total(x)),
     "softmax": (lambda x: x.softmax(1), lambda x, total: x.exp() / total(x.exp())),

@@ -23,7 +23,13 @@ from refcompiler.testing.oracle.records import (
     named_leaves,
     record,
 )
-from refcompiler.testing.oracle.references import DtypeRecorder, Float64, Precision, widen_call
+from refcompiler.testing.oracle.references import (
+    DtypeRecorder,
+    Float64,
+    Precision,
+    widen_call,
+    widen_module,
+)
 from refcompiler.testing.outcomes import Wrong, gravity
 
 MULTIPLE = 4  # a backend's error may be this many times eager's own error against float64
@@ -202,7 +208,7 @@ class Oracle:
     def _run_widened(self, noise: Precision | None, seed: int) -> list[Record]:
         if self.is_quantized:
             return self._run_quantized(Quantized(noise, seed, self._exact_casts))
-        module, calls = self._build().double(), list(map(widen_call, self._calls()))
+        module, calls = widen_module(self._build()), list(map(widen_call, self._calls()))
         with progress.stage("eager"):
             return self._run(module, calls, Float64(noise, seed, self._exact_casts), torch.float64)
 

@@ -3,12 +3,14 @@
 import collections
 import dataclasses
 import functools
+import itertools
 import math
 import unittest
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import nn
 
 from refcompiler.ir import control_flow
 from refcompiler.ir.ops import is_view
@@ -112,7 +114,7 @@ class Float64(TorchDispatchMode):
         # Such a norm runs again below, and must update its running statistics only then.
         given = pytree.tree_map_only(torch.Tensor, torch.clone, args) if centres else args
         result = func(*self._disturb(given, name, is_matmul, sums) if disturbs else given, **kwargs)
-        if (sums or name in op_kinds.CONTAIN_A_SUM) and any(map(_is_float, args)):
+        if (sums or name in op_kinds.CONTAIN_A_SUM) and any(map(_is_inexact, args)):
             # Perturb the result too: over terms of one sign, the operands' noise averages out, but
             # the rounding error of the running sum does not.
             terms = _terms(args, name) if is_matmul else _summands(args, result, name)
@@ -121,10 +123,12 @@ class Float64(TorchDispatchMode):
                 size = _half_sum_noise(terms)
             if centres:  # subtracting the mean magnifies its error
                 result = func(self._jitter(args[0], size), *args[1:], **kwargs)
-            result = pytree.tree_map_only(_is_float, lambda x: self._jitter(x, size), result)
+            result = pytree.tree_map_only(_is_inexact, lambda x: self._jitter(x, size), result)
         return pytree.tree_map(widen, result)
 
     def _jitter(self, x: torch.Tensor, size: float) -> torch.Tensor:
+        if x.is_complex():
+            return torch.complex(self._jitter(x.real, size), self._jitter(x.imag, size))
         if x.is_cuda and x.numel() > _MOST_DRAWN_ON_CPU:
             seed = int(torch.randint(1 << 62, (), generator=self.generator))
             on_gpu = torch.Generator(x.device).manual_seed(seed)
@@ -135,7 +139,7 @@ class Float64(TorchDispatchMode):
     def _disturb(self, args: Sequence[Any], name: str, is_matmul: bool, sums: bool) -> Any:
         noise = self.noise
         assert noise is not None
-        operands = [x for x in args if _is_float(x)]
+        operands = [x for x in args if _is_inexact(x)]
         if not operands:
             return args
         terms = _terms(args, name) if is_matmul else operands[0].numel() * sums
@@ -151,9 +155,9 @@ class Float64(TorchDispatchMode):
             size = max(size, TF32_ROUNDOFF)
 
         def disturb(x: Any) -> Any:
-            if not _is_float(x):
+            if not _is_inexact(x):
                 return x
-            if is_matmul and noise.tf32 and self.truncates:
+            if is_matmul and noise.tf32 and self.truncates and not x.is_complex():
                 kept = (x.contiguous().view(torch.int64) & -(1 << 42)).view(torch.float64)
                 x = torch.where(x.isfinite(), kept, x)
             return self._jitter(x, size)
@@ -183,16 +187,16 @@ def only_computes(op: Any) -> bool:
 
 def _summands(args: Sequence[Any], result: Any, name: str) -> int:
     """How many terms each sum inside a reduction, a softmax or a norm has."""
-    x = next(filter(_is_float, args))
+    x = next(filter(_is_inexact, args))
     if x.dim() and name in op_kinds.SOFTMAXES | op_kinds.SCANS and isinstance(args[1], int):
         return x.shape[args[1]]
-    counts = [y.numel() for y in pytree.tree_leaves(result) if _is_float(y) and y.numel()]
+    counts = [y.numel() for y in pytree.tree_leaves(result) if _is_inexact(y) and y.numel()]
     return x.numel() // min(counts, default=1)
 
 
 def _terms(args: Sequence[Any], name: str) -> int:
     """How many products each output element sums."""
-    operands = list(filter(_is_float, args))
+    operands = list(filter(_is_inexact, args))
     if name in op_kinds.CONVOLUTIONS:
         return math.prod(operands[1].shape[1:])
     if name in op_kinds.MATRIX_MULTIPLIES:
@@ -200,13 +204,11 @@ def _terms(args: Sequence[Any], name: str) -> int:
     return max(operands[-1].shape[-2:], default=1)
 
 
-def _is_float(value: Any) -> bool:
-    """Float8 does not count: like an integer, it holds quantised values exactly."""
-    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.itemsize > 1
-
-
 def _is_inexact(value: Any) -> bool:
-    return _is_float(value) or (isinstance(value, torch.Tensor) and value.is_complex())
+    """Float8 does not count: like an integer, it holds quantised values exactly."""
+    if not isinstance(value, torch.Tensor):
+        return False
+    return value.is_complex() or (value.is_floating_point() and value.itemsize > 1)
 
 
 def widen(value: Any, dtype: torch.dtype = torch.float64) -> Any:
@@ -216,6 +218,14 @@ def widen(value: Any, dtype: torch.dtype = torch.float64) -> Any:
     if isinstance(value, torch.dtype) and value.is_floating_point and not is_float8(value):
         return dtype
     return value.to(widen(value.dtype, dtype)) if _is_inexact(value) else value
+
+
+def widen_module(module: nn.Module) -> nn.Module:
+    """Like `module.double()`, for complex weights too."""
+    for x in itertools.chain(module.parameters(), module.buffers()):
+        if x.is_complex():
+            x.data = widen(x.data)
+    return module.double()
 
 
 def widen_call(call: Any, dtype: torch.dtype = torch.float64) -> Any:
