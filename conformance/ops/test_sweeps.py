@@ -67,6 +67,7 @@ ON_COMPLEX = (
     r"|flip|gather|index_select|log|matmul|mean|mul|neg|pow|real|reciprocal|rsub|sgn|sqrt|square"
     r"|stack|sub|sum|var|where|linalg.vector_norm)$"
 )
+TAKES_FACTORS = "^(add|add[bmr].*|addc.*|baddbmm|index_add|lerp|masked_fill|r?sub)$"
 MANY_RESULTS = "^(split|unbind)"  # one for each element or two of a long vector
 HAS_TIES = "sort|median|^mode|kthvalue|topk"  # their indices are compared by what they select
 # Beside the elementwise ops and reductions, these have one right result on NaN and infinity.
@@ -164,6 +165,9 @@ AXES = {
     "complex": Sweep(
         [variations.in_complex()], only=ON_COMPLEX, splits_off_rare_ops=False, span=10
     ),
+    "complex-numbers": Sweep(
+        [arguments.with_complex_numbers()], only=TAKES_FACTORS, splits_off_rare_ops=False, span=30
+    ),
     "float64": Sweep([in_dtype(torch.float64)], tier="full"),
     "mixed-dtypes": Sweep(
         [with_one_operand_in(*pair) for pair in MIXED], TRACED_IN_OTHER_DTYPES, tier="full"
@@ -257,6 +261,13 @@ AXES = {
         [on_values("nan", "infinite", "minus-infinity", "ties")],
         kinds=("OpInfo",),
         only=PROPAGATES_NAN,
+        splits_off_rare_ops=False,
+        span=10,
+    ),
+    "one-element": Sweep(
+        [variations.on_one_element(x, 1.5, 0, math.inf, -math.inf, math.nan) for x in [(), (1, 1)]],
+        kinds=("OpInfo", "ReductionOpInfo"),
+        only=f"{PROPAGATES_NAN}|^(sum|mean|prod|am(ax|in)|var|std|logsumexp)$|vector_norm",
         splits_off_rare_ops=False,
         span=10,
     ),

@@ -3,6 +3,7 @@
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 
 from refcompiler.testing.cases import Cases, Net, Random
 
@@ -65,6 +66,19 @@ for axis in range(3):
         held = torch.tensor([0.01, 0.02, 0.03, 0.05]), torch.tensor([-9, 0, 4, 30])
         net = Net(partial(Bound, ending(op, axis, *INT8), *held))
         cases.add(f"{name}/axis-{axis}", net, x, tier="standard" if axis == 1 else "full")
+
+
+def between_negative_scales(q):
+    """A negative scale reverses the order of the codes, so these ops cannot run on the codes."""
+    how = -0.25, 0, *INT8
+    results = [
+        op(PT2E.dequantize_per_tensor(q, *how))
+        for op in (lambda x: F.max_pool2d(x, 2), torch.relu, lambda x: x.amax(1))
+    ]
+    return [PT2E.quantize_per_tensor(y, *how) for y in results]
+
+
+cases.add("negative-scale", between_negative_scales, codes(2, 3, 4, 4), may_fall_back=True)
 
 
 def in_groups(x, scale, zero):

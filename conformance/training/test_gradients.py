@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import itertools
+import re
 import unittest
 
 import torch
@@ -19,7 +21,7 @@ from refcompiler.testing.templates.programs import Setting
 from ..fusions import test_combinations, test_pairs, test_rewrites
 from ..models.test_models import MODELS
 from ..numerics import test_sizes
-from ..ops import opinfo_index, test_operands, test_opinfo, test_sweeps
+from ..ops import opinfo_index, test_mixtures, test_operands, test_opinfo, test_sweeps
 from ..regressions import test_reported
 from ..semantics import test_nested_graphs, test_sequences
 
@@ -122,6 +124,15 @@ for group, ops, axis, sweep in test_sweeps.by_group(SWEEPS):
     kept = [op for op in ops if op not in NOT_SWEPT]
     make = functools.partial(test_sweeps.make, kept, sweep, training=True)
     cases.defer(f"sweeps/{group}/{axis}", make, "standard", training=True)
+
+# At a margin, PyTorch's decompositions of these losses take another gradient than its kernels.
+# The backward passes of the other two break the graph.
+NOT_MIXED = "multi.*_margin|^take$|reduce.prod"
+for group, ops in test_mixtures.GROUPS.items():
+    kept = [op for op in ops if op not in NOT_SWEPT and not re.search(NOT_MIXED, op)]
+    for family, seed in itertools.product(["float32", "half"], range(2)):
+        make = functools.partial(test_mixtures.make, kept, family, seed, training=True)
+        cases.defer(f"mixtures/{group}/{family}/{seed}", make, "full", training=True)
 
 
 def differentiated(op_name, name, case_id, device):

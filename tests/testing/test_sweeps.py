@@ -282,3 +282,18 @@ def test_joined_groups_have_each_op_once_but_the_narrowing_casts(span):
     joined = test_sweeps.groups_of(test_sweeps.Sweep([], span=span))
     ops = itertools.chain(*joined.values(), test_sweeps.NARROWING_CASTS)
     assert sorted(ops) == sorted(itertools.chain(*test_sweeps.GROUPS.values()))
+
+
+def test_complex_numbers_reach_the_factors():
+    case = case_of("addmm", arguments.with_complex_numbers())
+    [(args, _)] = case.calls(CPU, count=1)
+    [label] = case.build(CPU)(*args)
+    assert all(x.is_complex() for x in args)
+    assert label.count("0.5j") == 2
+
+
+@pytest.mark.parametrize("shape", [(), (1, 1)])
+def test_one_element_takes_each_value(shape):
+    case = case_of("softmax", variations.on_one_element(shape, 1.5, -torch.inf))
+    firsts = [args[0] for args, _ in case.calls(CPU)]
+    assert {(x.shape, x.item()) for x in firsts} == {(shape, 1.5), (shape, -torch.inf)}

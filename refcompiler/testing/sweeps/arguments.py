@@ -12,7 +12,7 @@ from refcompiler.testing import opinfo
 from refcompiler.testing.opinfo import Sample
 from refcompiler.testing.oracle.records import is_unchanged
 from refcompiler.testing.sweeps.trials import results, writes_to_an_operand
-from refcompiler.testing.sweeps.variations import Variation, unchanged
+from refcompiler.testing.sweeps.variations import Variation, unchanged, with_imaginary_part
 
 # Each maps a number, and the rank of the first operand, to a value that backends treat apart.
 _CHANGES: dict[str, Callable[[Any, int], Any]] = {
@@ -79,6 +79,20 @@ def with_scalar(place: int, value: float) -> Variation:
 
     name = f"{value} as the {'last' if place else 'first'} operand"
     return dataclasses.replace(unchanged(), name=name, edit=edit)
+
+
+def with_complex_numbers() -> Variation:
+    """The operands are complex, and so is each Python number that eager accepts so."""
+
+    def edit(sample: Sample) -> Iterator[Sample]:
+        changed = base = sample.mapped(with_imaginary_part)
+        for at, x in enumerate(sample.leaves):
+            if type(x) in (int, float) and results(other := changed.with_leaf(at, x + 0.5j)):
+                changed = other
+        if changed is not base:
+            yield changed
+
+    return dataclasses.replace(unchanged(), name="complex numbers", edit=edit)
 
 
 def with_negative_dims() -> Variation:

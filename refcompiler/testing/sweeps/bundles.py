@@ -20,7 +20,7 @@ _CPU = torch.device("cpu")
 
 
 @dataclasses.dataclass(frozen=True)
-class _Part:
+class Part:
     label: str
     function: Callable[..., Any]
     calls: list[Specs]  # without the weights
@@ -49,7 +49,7 @@ def bundle(
     parts = [part for part in found if part]
     if not parts:
         raise unittest.SkipTest(f"eager runs none of these ops so, on {device.type}")
-    return _case(case_id, parts, training)
+    return case_of(case_id, parts, training)
 
 
 def _first_accepted(
@@ -59,7 +59,7 @@ def _first_accepted(
     observer_for: Callable[[str, Sample], Observer | None],
     device: torch.device,
     training: bool,
-) -> _Part | None:
+) -> Part | None:
     names = names_by_dtype.get(variation.dtype_name, ())
     samples = opinfo.samples(op_name, variation.dtype_name) if names else {}
     # Each variation prefers other samples, so that together they cover more arguments.
@@ -74,7 +74,7 @@ def _first_accepted(
         # The CPU goes first. It raises an error for an invalid value, which would poison a GPU.
         for each in dict.fromkeys([_CPU, device]):
             part = _part(label, sample, variation, observer_for(op_name, sample), each)
-            if not (part and _is_accepted(part, each, training)):
+            if not (part and is_accepted(part, each, training)):
                 break
         else:
             return part
@@ -83,7 +83,7 @@ def _first_accepted(
 
 def _part(
     label: str, sample: Sample, variation: Variation, observe: Observer | None, device: torch.device
-) -> _Part | None:
+) -> Part | None:
     if variation.may_be_invalid and result_shapes(*sample.as_function(_CPU)) is None:
         return None
     try:
@@ -101,28 +101,39 @@ def _part(
     if variation.may_be_invalid and result_shapes(function, calls[0]) is None:
         return None
     calls = [[x for at, x in enumerate(specs) if at not in weights] for specs in calls]
-    return _Part(label, function, calls, weights, observe)
+    return Part(label, function, calls, weights, observe)
 
 
-def _is_accepted(part: _Part, device: torch.device, training: bool) -> bool:
+def is_accepted(part: Part, device: torch.device, training: bool) -> bool:
     if training and part.observe:
         return False
-    return not bundles.why_eager_rejects(_case("trial", [part], training), device, every_call=True)
+    return not bundles.why_eager_rejects(
+        case_of("trial", [part], training), device, every_call=True
+    )
 
 
-def _case(case_id: str, parts: Sequence[_Part], training: bool) -> Case:
+def case_of(case_id: str, parts: Sequence[Part], training: bool) -> Case:
     names = [[f"x{n}_{at}" for at in range(x.operand_count)] for n, x in enumerate(parts)]
     first, *more = (
         [x for specs in call for x in specs] for call in zip(*(x.calls for x in parts), strict=True)
     )
 
+    weights = {
+        own[at]: weight
+        for part, own in zip(parts, names, strict=True)
+        for at, weight in part.weights.items()
+    }
+
     def build() -> nn.Module:
-        weights = {
-            own[at]: nn.Buffer(weight.clone())
-            for part, own in zip(parts, names, strict=True)
-            for at, weight in part.weights.items()
-        }
-        return bundles.module_of(parts, names, weights)
+        return bundles.module_of(
+            parts, names, {k: nn.Buffer(x.clone()) for k, x in weights.items()}
+        )
+
+    def restore_dtypes(module: nn.Module) -> nn.Module:
+        """`Net` casts all float weights to float32."""
+        for name, x in weights.items():
+            setattr(module, name, module.get_buffer(name).to(x.dtype))
+        return module
 
     def observe(outputs: dict[str, Any], *args: torch.Tensor) -> dict[str, Any]:
         seen, remaining = dict(outputs), iter(args)
@@ -134,7 +145,7 @@ def _case(case_id: str, parts: Sequence[_Part], training: bool) -> Case:
 
     return Case(
         case_id,
-        Net(build),
+        Net(build, then=restore_dtypes),
         first,
         more=more,
         observe=observe if any(part.observe for part in parts) else None,

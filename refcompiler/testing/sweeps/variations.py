@@ -217,12 +217,11 @@ def in_dtype(dtype: torch.dtype) -> Variation:
 
 
 def in_complex() -> Variation:
-    """Each float operand gains an imaginary part."""
+    return Variation("complex64", lambda xs: unchanged().calls([*map(with_imaginary_part, xs)]))
 
-    def cast(x: torch.Tensor) -> torch.Tensor:
-        return torch.complex(x, (x * 3).cos()) if x.dtype == torch.float32 else x
 
-    return Variation("complex64", lambda xs: unchanged().calls([*map(cast, xs)]))
+def with_imaginary_part(x: torch.Tensor) -> torch.Tensor:
+    return torch.complex(x, (x * 3).cos()) if x.dtype == torch.float32 else x
 
 
 def _as_integers(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -279,6 +278,17 @@ def on_values(*kinds: str) -> Variation:
         return [[spec(x, kind) for x in tensors] for kind in kinds] * (tensors[0].numel() >= 20)
 
     return dataclasses.replace(preferably_in_shape(4, 9), name="values", calls=calls)
+
+
+def on_one_element(shape: tuple[int, ...], *values: float) -> Variation:
+    """One call for each value. A short cut for a single element tends to assume a finite one."""
+
+    def calls(tensors: list[torch.Tensor]) -> list[Specs]:
+        first, *others = tensors
+        filled = (torch.full_like(first, value) for value in values)
+        return [[*map(fixed, [x, *others])] for x in filled] * first.is_floating_point()
+
+    return dataclasses.replace(in_shape(*shape), name=f"one element in {shape}", calls=calls)
 
 
 def in_bands(dtype: torch.dtype, *bands: tuple[float, float]) -> Variation:
