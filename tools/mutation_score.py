@@ -12,13 +12,18 @@ attribute of the module under its name. A mutant may have these attributes:
 A mutant is caught by the first case whose outcome is `wrong`. An exception does not count, since it
 may be the mutant's own mistake. Nor does a case that `--control` gets wrong too: that is the
 backend which the mutants are built on. The command exits with 1 if any mutant survives.
+
+A survivor takes longest, since it runs on every case that reaches its ops. `--limit` stops it
+early. The likeliest cases come first, and the score is then a lower bound.
 """
 
 import argparse
 import contextlib
 import importlib
+import math
 import sys
 import threading
+import time
 import unittest
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -63,16 +68,18 @@ def candidates(mutant, entries, ops):
     return sorted(reaching, key=share, reverse=True)
 
 
-def first_catch(backend, entries, timeout, accuses_control):
-    """The id of the case that catches a mutant, or None; and how many cases ended in an error."""
-    errors = 0
+def first_catch(backend, entries, timeout, accuses_control, limit=math.inf):
+    """The id of the case that catches a mutant, or None; and the other cases' outcomes."""
+    outcomes, deadline = [], time.monotonic() + limit
     with contextlib.closing(Worker(backend, "cpu", threads=1)) as worker:
         for entry in entries:
             outcome = worker.run(entry.job, timeout)[0].outcome
             if outcome is Outcome.WRONG and not accuses_control(entry):
-                return entry.id, errors
-            errors += outcome.is_fault
-    return None, errors
+                return entry.id, outcomes
+            outcomes.append(outcome)
+            if time.monotonic() > deadline:
+                break
+    return None, outcomes
 
 
 def main(options):
@@ -98,10 +105,12 @@ def main(options):
 
     def trial(name):
         reaching = candidates(mutants[name], entries, ops)
-        case_id, errors = first_catch(
-            f"{options.module}:{name}", reaching, TIMEOUT, accuses_control
+        case_id, outcomes = first_catch(
+            f"{options.module}:{name}", reaching, TIMEOUT, accuses_control, options.limit
         )
-        verdict = f"caught by {case_id}" if case_id else f"SURVIVED {len(reaching)} cases"
+        errors = sum(outcome.is_fault for outcome in outcomes)
+        of_all = f" of {len(reaching)}" * (len(outcomes) < len(reaching))
+        verdict = f"caught by {case_id}" if case_id else f"SURVIVED {len(outcomes)}{of_all} cases"
         print(f"{name}: {verdict}" + f" ({errors} errors)" * bool(errors), flush=True)
         return case_id is not None
 
@@ -118,6 +127,7 @@ def parse(arguments=None):
     parser.add_argument("--control", default="aot_eager", help="the mutants without their faults")
     parser.add_argument("--tier", choices=TIERS, default="standard")
     parser.add_argument("--training", action="store_true", help="use the training cases too")
+    parser.add_argument("--limit", type=float, default=math.inf, help="seconds for each mutant")
     parser.add_argument("-j", "--jobs", type=int, default=1, help="how many mutants run at once")
     return parser.parse_args(arguments)
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import re
 
 import torch
@@ -25,6 +26,7 @@ FAMILIES = {
     ),
 }
 SHARES = {"float32": 1, "half": 0.3, "integers": 0.4}  # of an op's count of programs
+TRAINING_SHARE = 0.35
 # The ops that bug reports name most often.
 COMMON = (
     r"conv|pool2d|pad|interpolate|upsample|_norm$|softmax$|attention$|linear$|embedding|nll|entropy"
@@ -39,8 +41,9 @@ SPECIAL = f"^(?!.*rms_norm).*({sweeps.PROPAGATES_NAN}|{sweeps.MOVES})"
 UNCHECKED_SIZES = "native_batch_norm|_batch_norm_with"  # eager accepts weights of any length
 # Boundaries must be sorted, and `max_unpool` may write to one place twice, but only one value.
 NEEDS_ITS_VALUES = f"{sweeps.CASTS_TO_INTEGERS}|^to$|sorted|bucketize|unpool"
-# Eager accepts these samples. PyTorch's own decompositions reject them, or give another dtype.
+# Samples that eager accepts, but on which PyTorch disagrees with its own decompositions or devices.
 AVOIDED = {
+    **dict.fromkeys(sweeps.RENORMALISES, "max_norm"),
     "addr": "^0d,",
     "index_add": r"\.bool.*alpha",
     "index_select": r"0d\.int",
@@ -51,10 +54,10 @@ AVOIDED = {
 def rules_for(op, share):
     kind = type(opinfo.database().get(op)).__name__
     is_common, is_rare = re.search(COMMON, op), re.search(sweeps.RARE, op)
-    count = 20 if is_common else 2 if is_rare or kind == "UnaryUfuncInfo" else 6
+    count = 50 if is_common else 5 if is_rare or kind == "UnaryUfuncInfo" else 15
     needs_its_indices = bool(re.search(f"{sweeps.NEEDS_ITS_INDICES}|{sweeps.WRAPS_AROUND}", op))
     return Rules(
-        round(count * share),
+        math.ceil(count * share),
         keeps_its_numbers=needs_its_indices or bool(re.search(sweeps.TAKES_ENUMS, op)),
         keeps_its_shapes=needs_its_indices or bool(re.search(UNCHECKED_SIZES, op)),
         keeps_its_values=bool(re.search(NEEDS_ITS_VALUES, op)),
@@ -66,14 +69,25 @@ def rules_for(op, share):
     )
 
 
-def make(ops, family, seed, case_id, device, training=False):
-    rules = {op: rules_for(op, SHARES[family]) for op in ops if not re.search(LEFT_OUT, op)}
+def name_of(op, family):
+    return f"{op.replace('nn.functional.', 'F.')}/{family}"
+
+
+def make(op, family, case_id, device, training=False):
+    rules = rules_for(op, SHARES[family] * (TRAINING_SHARE if training else 1))
     return mixtures.bundle(
-        rules, FAMILIES[family], sweeps.observer_for, seed, case_id, device, training
+        op, rules, FAMILIES[family], sweeps.observer_for, case_id, device, training
     )
 
 
-GROUPS = {group: ops for group, ops in sweeps.GROUPS.items() if group.startswith("from-")}
-for group, ops in GROUPS.items():
-    for family, seed in itertools.product(FAMILIES, range(3)):
-        cases.defer(f"{group}/{family}/{seed}", functools.partial(make, ops, family, seed), "full")
+# A case has one op, so that a backend which refuses an op is still tested on all the others.
+PAIRS = [
+    (op, name)
+    for group, ops in sweeps.GROUPS.items()
+    for op, (name, family) in itertools.product(ops, FAMILIES.items())
+    if group != "narrowing-casts"
+    and family.source in sweeps.INDEX[op]
+    and not re.search(LEFT_OUT, op)
+]
+for op, family in PAIRS:
+    cases.defer(name_of(op, family), functools.partial(make, op, family), "full")

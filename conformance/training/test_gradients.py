@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import re
 import unittest
 
@@ -128,11 +127,10 @@ for group, ops, axis, sweep in test_sweeps.by_group(SWEEPS):
 # At a margin, PyTorch's decompositions of these losses take another gradient than its kernels.
 # The backward passes of the other two break the graph.
 NOT_MIXED = "multi.*_margin|^take$|reduce.prod"
-for group, ops in test_mixtures.GROUPS.items():
-    kept = [op for op in ops if op not in NOT_SWEPT and not re.search(NOT_MIXED, op)]
-    for family, seed in itertools.product(["float32", "half"], range(2)):
-        make = functools.partial(test_mixtures.make, kept, family, seed, training=True)
-        cases.defer(f"mixtures/{group}/{family}/{seed}", make, "full", training=True)
+for op, family in test_mixtures.PAIRS:
+    if family != "integers" and op not in NOT_SWEPT and not re.search(NOT_MIXED, op):
+        make = functools.partial(test_mixtures.make, op, family, training=True)
+        cases.defer(f"mixtures/{test_mixtures.name_of(op, family)}", make, "full", training=True)
 
 
 def differentiated(op_name, name, case_id, device):

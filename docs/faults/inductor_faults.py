@@ -34,6 +34,12 @@ def swap(a, b):
     b.copy_(kept)
 
 
+def added_then_filled(x, index, terms):
+    total = x.index_add(0, index, terms)
+    x.fill_(1)
+    return total
+
+
 @torch.no_grad()
 def call(f, *args):
     return f(*args)
@@ -52,6 +58,7 @@ def shares_memory(f, x):
 OBSERVERS = {"swap_inputs": inputs_afterwards, "times_ones_aliases": shares_memory}
 FAULTS = {
     "swap_inputs": (swap, tensor([1.0, 2.0]), tensor([3.0, 4.0])),
+    "index_add_overwritten": (added_then_filled, torch.zeros(2), tensor([0]), tensor([5.0])),
     "times_ones_aliases": (lambda x: torch.ones(2) * x, tensor([1.0, 2.0])),
     "times_zero": (lambda x: x * 0, tensor([nan, inf])),
     "uint8_any": (lambda x: x.any(), tensor([0, 2], dtype=torch.uint8)),

@@ -3,7 +3,7 @@
 import os
 import sys
 from copy import deepcopy
-from math import nan
+from math import inf, nan
 
 import torch
 import torch.ao.quantization.fx._decomposed
@@ -43,6 +43,10 @@ def int8_product(x, w):
 
 FAULTS = {
     "transposed_matvec": (lambda m, v: m.T @ v, grid(2, 2), tensor([1.0, 10.0])),
+    "argmax_keepdim": (lambda x: x.argmax(keepdim=True), grid(2, 3)),
+    "diagonal_nan": (lambda x: x.diagonal() * 2, tensor([[1.0, nan], [nan, 2.0]])),
+    "uint8_all": (lambda x: x.all(), tensor([1, 2], dtype=torch.uint8)),
+    "floor_by_infinity": (lambda x, y: x // y, tensor([-1.0]), tensor([inf])),
     "divisor_override": (lambda x: F.avg_pool2d(x, 2, divisor_override=1), torch.ones(1, 1, 2, 2)),
     "scatter_mean": (
         lambda x, i, y: x.scatter_reduce(0, i, y, "mean"),

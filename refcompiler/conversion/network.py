@@ -137,7 +137,7 @@ class Network:
                 x.fusion_barrier() if is_added_too_soon(x.producer, other.producer) else x
                 for x, other in zip(operands, reversed(operands), strict=True)
             ]
-        if op == "DIV" and left is right and self.needs("quotient-with-itself", operands[0]):
+        if op == "DIV" and left is right and self.needs("quotient-with-itself"):
             operands[1] = operands[1].fusion_barrier()
         return self.layer("elementwise", *self._broadcast(operands), operation)
 

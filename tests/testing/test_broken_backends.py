@@ -74,3 +74,13 @@ def test_an_argument_survives_unless_a_case_shows_it():
     slope = ["F.leaky_relu(negative_slope)", "aten.leaky_relu(negative_slope)"]
     assert survivors(lambda x: F.leaky_relu(x, 0.5), x) == ["F.leaky_relu(inplace)"]
     assert survivors(lambda x: F.leaky_relu(x, 0.5), positive) == ["F.leaky_relu(inplace)", *slope]
+
+
+def test_the_mutation_score_says_when_a_limit_cut_a_mutant_short(monkeypatch, capsys, tmp_path):
+    entries = [standard_tier()[f"operators/{op}/float32"] for op in ("add", "add-alpha")]
+    monkeypatch.setattr(mutation_score, "candidates", lambda *_: entries)
+    monkeypatch.setattr(catalog, "entries_in", lambda folder: entries)
+    monkeypatch.setattr(mutation_score, "CACHE_FOLDER", tmp_path)
+    chosen = ["tests.broken_backends", "--only", "ignored_alpha", "--limit", "0"]
+    assert mutation_score.main(mutation_score.parse(chosen)) == 1
+    assert "ignored_alpha: SURVIVED 1 of 2 cases" in capsys.readouterr().out

@@ -14,41 +14,39 @@ from refcompiler.testing.sweeps.mixtures import Rules
 CPU = torch.device("cpu")
 
 
-def run(rules, family="float32", seed=0):
+def run(op, count, family="float32"):
     """Eager's results on the first call, by the text of their programs."""
-    case = mixtures.bundle(rules, test_mixtures.FAMILIES[family], lambda *_: None, seed, "id", CPU)
+    case = mixtures.bundle(
+        op, Rules(count), test_mixtures.FAMILIES[family], lambda *_: None, "id", CPU
+    )
     [(args, _)] = case.calls(CPU, count=1)
     return case.build(CPU)(*args)
 
 
-def test_a_program_depends_on_neither_the_other_ops_nor_the_global_seed():
-    alone = run({"addmm": Rules(6)})
+def test_a_program_depends_on_neither_the_count_nor_the_global_seed():
+    few = run("addmm", 6)
     torch.manual_seed(1234)
-    together = run({"flip": Rules(3), "addmm": Rules(8)})
-    torch.testing.assert_close({text: together[text] for text in alone}, alone, rtol=0, atol=0)
-
-
-def test_another_seed_gives_other_programs():
-    assert run({"addmm": Rules(6)}).keys().isdisjoint(run({"addmm": Rules(6)}, seed=1))
+    more = run("addmm", 9)
+    assert len(more) > len(few)
+    torch.testing.assert_close({text: more[text] for text in few}, few, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("change", ["transposed", "weight", "addmm_", r"x\d = ", r"return y[^\]]"])
 def test_each_kind_of_change_is_made(change):
-    assert any(re.search(change, text) for text in run({"addmm": Rules(40)}))
+    assert any(re.search(change, text) for text in run("addmm", 40))
 
 
 def test_a_family_keeps_to_its_dtypes():
-    found = set(re.findall(r"x0 (\w+) \[", " ".join(run({"flip": Rules(20)}, "half"))))
+    found = set(re.findall(r"x0 (\w+) \[", " ".join(run("flip", 20, "half"))))
     assert found == {"float16", "bfloat16"}
 
 
 def test_no_program_draws_random_numbers():
     """A backend may have a generator of its own. Some of OpInfo's samples have dropout."""
-    rules = {"nn.functional.scaled_dot_product_attention": Rules(12)}
-    torch.manual_seed(0)
-    first = run(rules)
-    assert len(first) > 6
-    assert all("dropout_p=0.0" in x or "dropout_p=0," in x or "dropout_p=1" in x for x in first)
+    texts = " ".join(run("nn.functional.scaled_dot_product_attention", 12))
+    rates = [float(rate) for rate in re.findall(r"dropout_p=([\d.]+)", texts)]
+    assert len(rates) > 6
+    assert set(rates) <= {0, 1}
 
 
 def test_a_probability_stays_positive():

@@ -159,9 +159,8 @@ WORKAROUNDS = {
         "Put a fusion barrier before the second operand.",
     ),
     "quotient-with-itself": Workaround(
-        "`x / x` becomes 1 if `x` was cast from integers, even where it is 0.",
+        "`x / x` may become 1, even where `x` is 0 or NaN. The softmax of a scalar is one such.",
         "Put a fusion barrier before the divisor.",
-        lambda producer: producer.kind == "CAST",
     ),
     "negated-zero": Workaround(
         "The negative of a constant float32 zero is folded to 0, and not to -0.",

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import re
 import unittest
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from random import Random
 from typing import Any, NamedTuple
 
@@ -160,28 +160,27 @@ class _Draw:
 
 
 def bundle(
-    rules: Mapping[str, Rules],
+    op_name: str,
+    rules: Rules,
     family: Family,
     observer_for: Callable[[str, Sample], bundles.Observer | None],
-    seed: int,
     case_id: str,
     device: torch.device,
     training: bool = False,
 ) -> Case:
-    """One case for some ops. A program depends on its op, number, family and seed alone."""
+    """One case for an op. Each program has its own seed, so a change to one moves no other."""
     parts = {}
-    for op_name, own in rules.items():
-        for number in range(own.programs):
-            random = Random(f"{op_name}/{number}/{family.dtypes[0]}/{seed}/{training}")
-            draw = _Draw(op_name, own, family, training, observer_for, random)
-            for part in (draw.part() for _ in range(_ATTEMPTS)):
-                # The CPU goes first. It raises an error for a value that would poison a GPU.
-                if part and bundles.is_accepted(part, _CPU, training):
-                    if device == _CPU or bundles.is_accepted(part, device, training):
-                        parts[part.label] = part
-                    break
+    for number in range(rules.programs):
+        random = Random(f"{op_name}/{number}/{family.dtypes[0]}/{training}")
+        draw = _Draw(op_name, rules, family, training, observer_for, random)
+        for part in (draw.part() for _ in range(_ATTEMPTS)):
+            # The CPU goes first. It raises an error for a value that would poison a GPU.
+            if part and bundles.is_accepted(part, _CPU, training):
+                if device == _CPU or bundles.is_accepted(part, device, training):
+                    parts[part.label] = part
+                break
     if not parts:
-        raise unittest.SkipTest(f"eager runs none of these ops so, on {device.type}")
+        raise unittest.SkipTest(f"eager runs none of its programs on {device.type}")
     return bundles.case_of(case_id, [*parts.values()], training)
 
 
