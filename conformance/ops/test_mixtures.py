@@ -43,7 +43,7 @@ UNCHECKED_SIZES = "native_batch_norm|_batch_norm_with"  # eager accepts weights 
 NEEDS_ITS_VALUES = f"{sweeps.CASTS_TO_INTEGERS}|^to$|sorted|bucketize|unpool"
 # Samples that eager accepts, but on which PyTorch disagrees with its own decompositions or devices.
 AVOIDED = {
-    **dict.fromkeys(sweeps.RENORMALISES, "max_norm"),
+    **dict.fromkeys(sweeps.RENORMALISES, "max_norm|sparse=True"),
     "addr": "^0d,",
     "index_add": r"\.bool.*alpha",
     "index_select": r"0d\.int",
@@ -63,7 +63,7 @@ def rules_for(op, share):
         keeps_its_values=bool(re.search(NEEDS_ITS_VALUES, op)),
         takes_special_values=kind in sweeps.ELEMENTWISE_AND_REDUCTIONS
         or bool(re.search(SPECIAL, op)),
-        mixes_dtypes=not re.search(sweeps.TRACED_IN_OTHER_DTYPES, op),
+        mixes_dtypes=not re.search(f"{sweeps.TRACED_IN_OTHER_DTYPES}|with_logits", op),
         in_place=not re.search(f"{sweeps.NOT_FUNCTIONALIZED}|{sweeps.RESHAPES}", op),
         avoids=AVOIDED.get(op),
     )

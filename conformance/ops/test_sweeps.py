@@ -165,6 +165,12 @@ AXES = {
     "complex": Sweep(
         [variations.in_complex()], only=ON_COMPLEX, splits_off_rare_ops=False, span=10
     ),
+    "conjugates": Sweep(
+        [surroundings.on_conjugates()],
+        only=f"{ON_COMPLEX}|^(mm|mv|baddbmm|outer|einsum)$",
+        splits_off_rare_ops=False,
+        span=10,
+    ),
     "complex-numbers": Sweep(
         [arguments.with_complex_numbers()], only=TAKES_FACTORS, splits_off_rare_ops=False, span=30
     ),

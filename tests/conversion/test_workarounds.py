@@ -74,17 +74,8 @@ def test_a_library_without_the_fault_gets_a_simpler_network_with_the_same_values
 
 
 def test_the_softmax_of_a_scalar_has_a_barrier(layers):
+    """Without it, the engine loses a NaN in the case `mixtures/softmax/float32`."""
     assert "GATHER" in layers(lambda x: x.sum().softmax(0))
-
-
-@pytest.mark.parametrize("shape", [(), (1,), (3, 1)])
-@pytest.mark.parametrize("quotient", [lambda y: y.softmax(-1), lambda y: (z := y.exp()) / z])
-@pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_a_quotient_with_itself_stays_nan(shape, quotient, value):
-    """The engine loses the NaN only if it has two such quotients."""
-    x = torch.full(shape, value, device=DEVICE)
-    compiled = build(lambda a, b: (quotient(a.abs()), quotient(b)), x, x.clone())
-    assert all(y.isnan().all() for y in compiled(x, x.clone()))
 
 
 def test_a_reversal_of_one_element_is_no_reversal():

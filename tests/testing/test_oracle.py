@@ -78,6 +78,12 @@ def test_a_complex_sum_that_cancels_may_be_taken_in_any_order_but_must_be_whole(
     assert judge(torch.sum, lambda x: one_by_one(x[1:]), terms).startswith("wrong")
 
 
+@pytest.mark.parametrize("product", [torch.mm, lambda a, b: torch.vdot(a[0], b[0])])
+def test_the_noise_of_a_product_keeps_its_conjugate(product):
+    z = Random(4, 4, dtype=torch.complex64)
+    assert judge(lambda a, b: product(a, b.conj()), product, z, z).startswith("wrong")
+
+
 class Accumulator(nn.Module):
     def __init__(self):
         super().__init__()

@@ -127,6 +127,8 @@ class Float64(TorchDispatchMode):
         return pytree.tree_map(widen, result)
 
     def _jitter(self, x: torch.Tensor, size: float) -> torch.Tensor:
+        if x.is_conj():  # inside a dispatch mode, the ops below would ignore this flag
+            return self._jitter(x.conj(), size).conj()
         if x.is_complex():
             return torch.complex(self._jitter(x.real, size), self._jitter(x.imag, size))
         if x.is_cuda and x.numel() > _MOST_DRAWN_ON_CPU:

@@ -8,7 +8,14 @@ import torch
 
 from refcompiler.testing.cases import Random
 from refcompiler.testing.opinfo import Sample
-from refcompiler.testing.sweeps.variations import Function, Specs, Variation, fixed, unchanged
+from refcompiler.testing.sweeps.variations import (
+    Function,
+    Specs,
+    Variation,
+    fixed,
+    in_complex,
+    unchanged,
+)
 from refcompiler.torch_compat import is_alias
 
 
@@ -66,6 +73,15 @@ def after_a_flip() -> Variation:
         return run
 
     return Variation("after a flip, then written", calls, surround=surround)
+
+
+def on_conjugates() -> Variation:
+    """`conj` only sets a flag on a view. An op that reads the memory itself misses it."""
+
+    def surround(function: Function, _: list[torch.Tensor]) -> Function:
+        return lambda *operands: function(*[x.conj() for x in operands])
+
+    return dataclasses.replace(in_complex(), name="on conjugates", surround=surround)
 
 
 def as_views() -> list[Variation]:
