@@ -19,6 +19,7 @@ prototype = pytest.importorskip("torchao.prototype.quantization.quant_api")
 pt2e = pytest.importorskip("torchao.quantization.pt2e.quantize_pt2e")
 x86 = pytest.importorskip("torchao.quantization.pt2e.quantizer.x86_inductor_quantizer")
 cpu_int4 = pytest.importorskip("torchao.prototype.quantization.int4.inference_workflow")
+intmm = pytest.importorskip("torchao.kernel.intmm")
 
 WHOLE = {"min_block_size": 1, "require_full_compilation": True}
 FLOAT8 = "float8_e4m3fn"
@@ -28,6 +29,12 @@ FLOAT8 = "float8_e4m3fn"
 def no_global_settings(monkeypatch):
     """Most of torchao's recipes would change Inductor's, and float32's precision, for good."""
     monkeypatch.setattr(ao.utils, "recommended_inductor_config_setter", lambda: None)
+
+
+@pytest.fixture(autouse=True)
+def same_graph_on_every_cpu(monkeypatch):
+    """On some CPUs torchao shifts activations to uint8, which it never does on a GPU."""
+    monkeypatch.setattr(intmm, "_cpu_is_vnni_supported", lambda: False)
 
 
 def int4():
@@ -110,6 +117,15 @@ def test_torch_compile(recipe):
     for count in (32, 48):
         assert_agrees(compiled, model, rows(count))
     assert "2: {} weights, runs in {}".format(*RECIPES[recipe][1:]) in refcompiler.explain(compiled)
+
+
+def test_activations_shifted_to_uint8_give_the_same_results(monkeypatch):
+    monkeypatch.setattr(intmm, "_cpu_is_vnni_supported", lambda: True)
+    monkeypatch.setattr(intmm, "_cpu_is_amx_tile_supported", lambda: False)
+    model = quantized("int8-dynamic")
+    compiled = build(model, rows())
+    monkeypatch.setattr(intmm, "_cpu_is_vnni_supported", lambda: False)  # exact on any CPU
+    assert_agrees(compiled, model, rows())
 
 
 def test_torch_compile_sees_a_change_inside_a_weight():
