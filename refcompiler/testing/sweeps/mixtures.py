@@ -19,10 +19,15 @@ from refcompiler.testing import opinfo
 from refcompiler.testing.cases import Case
 from refcompiler.testing.opinfo import Sample
 from refcompiler.testing.sweeps import bundles, mutations, neighbours
-from refcompiler.testing.sweeps.trials import result_shapes, results, writes_to_an_operand
+from refcompiler.testing.sweeps.trials import (
+    result_shapes,
+    results,
+    tensors_in,
+    writes_to_an_operand,
+)
 from refcompiler.testing.sweeps.variations import fixed
 from refcompiler.testing.templates import operands
-from refcompiler.torch_compat import is_alias, pytree
+from refcompiler.torch_compat import is_alias
 
 _ATTEMPTS = 4  # at one program, or at one change to its sample
 _LAYOUTS = [
@@ -123,9 +128,10 @@ class _Draw:
         if not (self.samples and (sample := self.sample())):
             return None
         calls, observe = self.values(sample), self.observer_for(self.op_name, sample)
-        writes = writes_to_an_operand(sample) or sample.op is not self.samples[0].op
+        function, is_in_place = sample.as_function(_CPU)[0], sample.op is not self.samples[0].op
+        writes = is_in_place or writes_to_an_operand(sample)
         copies = [x.clone() for x in calls[0]]
-        result = sample.as_function(_CPU)[0](*copies)
+        result = function(*copies)
         # A caller may overwrite the results, so none may be a view of a weight.
         takes_weights = len(copies) > 1 and not (writes or _has_a_view(result, copies))
         lines, given, specs = [], [], []
@@ -150,9 +156,9 @@ class _Draw:
         else:
             may_write = not (0 in weights or "expand" in lines[0])
             lines += neighbours.consumers(result, writes, may_write, self.training, self.random)
-        scope = {"op": sample.as_function(_CPU)[0], "torch": torch, "F": F}
+        scope = {"op": function, "torch": torch, "F": F}
         exec(f"def program({', '.join(names)}): {'; '.join(lines)}", scope)
-        op = self.op_name + "_" * (sample.op is not self.samples[0].op)
+        op = self.op_name + "_" * is_in_place
         label = f"{op}({sample.described}) [{', '.join(given)}: {'; '.join(lines)}]"
         each_call = [[each[call] for each in specs] for call in range(len(calls))]
         seen = observe and (lambda result, *_: observe(*result))
@@ -189,8 +195,7 @@ def _is_same(first: Sample, second: Sample) -> bool:
 
 
 def _has_a_view(result: Any, bases: list[torch.Tensor]) -> bool:
-    found = filter(torch.is_tensor, pytree.tree_leaves(result))
-    return any(is_alias(x, base) for x in found for base in bases)
+    return any(is_alias(x, base) for x in tensors_in(result) for base in bases)
 
 
 def _is_sound(sample: Sample) -> bool:
@@ -215,8 +220,7 @@ def _runs(function: Callable[..., Any], given: list[torch.Tensor], is_special: b
         found = function(*given)
     except (RuntimeError, IndexError, ValueError):
         return False
-    found = found if isinstance(found, tuple | list) else [found]
-    return is_special or all(x.isfinite().all() for x in found if torch.is_tensor(x))
+    return is_special or all(x.isfinite().all() for x in tensors_in(found))
 
 
 def _is_data(x: torch.Tensor, family: Family) -> bool:

@@ -91,10 +91,8 @@ def consumers(y: Any, writes: bool, may_write: bool, training: bool, random: Ran
         reader = reader.format(dim=random.randrange(-y.dim(), y.dim()), last=y.shape[-1])
         returned = [reader, *["y"] * (random.random() < 0.3)]
     chance = random.random()
-    if (
-        chance < 0.1 and may_write and not training
-    ):  # a backend may have put off reading the operand
-        lines.append("x0.fill_(1)")
-    elif chance < 0.2 or writes:  # or have used its memory for the result
-        returned.append("x0.flip(())")
+    if chance < 0.1 and may_write and not training:
+        lines.append("x0.fill_(1)")  # shows if a backend put off reading the operand
+    elif chance < 0.2 or writes:
+        returned.append("x0.flip(())")  # a copy, to show what the operand holds afterwards
     return [*lines, f"return {', '.join(returned)}"]

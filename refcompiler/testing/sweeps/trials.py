@@ -42,7 +42,7 @@ def result_shapes(
             FakeTensorMode(allow_non_fake_inputs=True),
             mock.patch.object(_FAKE_TENSOR_LOG, "disabled", True),
         ):
-            return [x.shape for x in _tensors(function(*map(empty, operands)))]
+            return [x.shape for x in tensors_in(function(*map(empty, operands)))]
     except _REJECTIONS:
         return None
 
@@ -54,7 +54,7 @@ def results(sample: Sample) -> list[torch.Tensor]:
     if shapes is None or any(shape.numel() > MOST_ELEMENTS for shape in shapes):
         return []
     try:
-        return _tensors(function(*tensors))
+        return tensors_in(function(*tensors))
     except _REJECTIONS:
         return []
 
@@ -67,5 +67,5 @@ def writes_to_an_operand(sample: Sample) -> bool:
     return not all(map(is_unchanged, copies, tensors))
 
 
-def _tensors(nest: Any) -> list[torch.Tensor]:
+def tensors_in(nest: Any) -> list[torch.Tensor]:
     return list(filter(torch.is_tensor, pytree.tree_leaves(nest)))
