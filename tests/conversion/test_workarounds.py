@@ -52,6 +52,7 @@ AT_RISK = {
     "batch-taken-for-bias": lambda x: F.conv2d(x, KERNEL) + BIAS[:2].view(2, 1, 1, 1),
     "merged-poolings": lambda x: [F.avg_pool2d(x, 3, 2, 1, False, flag) for flag in (True, False)],
     "strided-slice": lambda x: x.sum(1, True).tanh()[..., ::2],
+    "shared-gather": lambda x: [y := x.roll(1, 2), y.mT.flatten()],
     "image-concatenation": lambda x: torch.cat([F.conv2d(x, KERNEL), x], 3),
     "lost-bias": lambda x: F.linear(x, WEIGHT, BIAS).relu().mT * 3,
     "lost-second-cast": lambda x: F.linear(x, WEIGHT).half().flatten().float(),
@@ -76,6 +77,23 @@ def test_a_library_without_the_fault_gets_a_simpler_network_with_the_same_values
 def test_the_softmax_of_a_scalar_has_a_barrier(layers):
     """Without it, the engine loses a NaN in the case `mixtures/softmax/float32`."""
     assert "GATHER" in layers(lambda x: x.sum().softmax(0))
+
+
+def test_a_gather_builds_though_one_of_its_readers_transposes_it():
+    function = AT_RISK["shared-gather"]
+    x = X.to(DEVICE)
+    torch.testing.assert_close(build(function, x, require_full_compilation=True)(x), function(x))
+
+
+def test_attention_over_a_few_keys_keeps_large_scores_in_float32():
+    # The scores are 2048 and 2049, which float16 cannot tell apart.
+    query, key, value = (
+        torch.tensor([[rows]], dtype=torch.float16, device=DEVICE)
+        for rows in ([[1, 1]] * 2, [[2048, 0], [2048, 1]], [[0, 0], [1, 1]])
+    )
+    compiled = build(lambda *x: F.scaled_dot_product_attention(*x, scale=1), query, key, value)
+    expected = torch.ones_like(value).sigmoid()
+    torch.testing.assert_close(compiled(query, key, value), expected)
 
 
 def test_a_reversal_of_one_element_is_no_reversal():

@@ -9,6 +9,7 @@ import torch
 from refcompiler.conversion.converters.linear import multiply
 from refcompiler.conversion.network import Network
 from refcompiler.conversion.value import Size, Value
+from refcompiler.conversion.workarounds.table import SHORT_REDUCTION
 from refcompiler.ir import symbols
 from refcompiler.ir.ops import aten
 from refcompiler.support.registry import FLOATS, converter
@@ -47,6 +48,9 @@ def attention(
     is_step = _is_decoding_step(query, key, value)
     if enable_gqa and not is_step:
         key, value = (_share_heads(x, query.shape[-3]) for x in (key, value))
+    if 0 <= key.dims[-2] <= SHORT_REDUCTION and net.needs("short-reduction"):
+        # This softmax is written out, so no fused kernel holds the scores in float32.
+        query, key = query.widened(), key.widened()
     # Scaling first keeps the scores inside float16's range.
     query = query * (query.dims[-1] ** -0.5 if scale is None else scale)
     if is_step:  # the query heads that share a key head become rows, so no key is repeated

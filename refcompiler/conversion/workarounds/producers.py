@@ -23,6 +23,10 @@ class Producer:
         return not self.upstream.isdisjoint(kinds)
 
     @property
+    def transposes(self) -> bool:
+        return self.kind == "SHUFFLE" and _transposes(self.layer)
+
+    @property
     def origin(self) -> "Producer":
         """The producer of the same data before any reshapes and transposes."""
         return list(self.chain(through=["SHUFFLE"]))[-1]

@@ -181,6 +181,12 @@ WORKAROUNDS = {
         "A slice that pads, between two convolutions, gives wrong values.",
         "Pad with a gather and a select.",
     ),
+    "shared-gather": Workaround(
+        "A gather fails to build if one of its readers transposes and reshapes it: "
+        "`(y := x.roll(1, 2)), y.mT.flatten()`.",
+        "Put a fusion barrier after the transpose, if the gather has another reader.",
+        lambda producer: producer.transposes and producer.inputs[0].kind == "GATHER",
+    ),
     "image-concatenation": Workaround(
         "A convolution writes wrongly into a concatenation along the height or the width.",
         "Put a fusion barrier before each part, if one comes from a convolution or a pooling.",
