@@ -54,7 +54,7 @@ def chosen(op_name, dtype_name):
 
 
 def write():
-    lines = [f"# Op, dtypes and sample names; written by opinfo_index.py with torch {release()}"]
+    ops_with = defaultdict(list)  # ops with the same dtypes and samples share a line
     for op_name in sorted(name for name in opinfo.database() if not is_left_out(name)):
         dtypes_of, names_of = defaultdict(list), defaultdict(list)
         for dtype_name in opinfo.DTYPES:
@@ -62,7 +62,10 @@ def write():
                 dtypes_of[name].append(dtype_name)
         for name in sorted(dtypes_of):
             names_of[",".join(dtypes_of[name])].append(name)
-        lines += [" ".join([op_name, dtypes, *names]) for dtypes, names in names_of.items()]
+        for dtypes, names in names_of.items():
+            ops_with[(dtypes, *names)].append(op_name)
+    lines = [f"# Ops, dtypes and sample names; written by opinfo_index.py with torch {release()}"]
+    lines += [" ".join([",".join(op_names), *rest]) for rest, op_names in ops_with.items()]
     PATH.write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 

@@ -13,8 +13,12 @@ def read():
     """The torch version that the index was made with, and the sample names by op and dtype."""
     header, *lines = PATH.read_text(encoding="utf-8").splitlines()
     index = defaultdict(lambda: defaultdict(list))
-    for line in lines:
-        op_name, dtype_names, *names = line.split()
+    rows = [
+        (op_name, names, dtype_names)
+        for op_names, dtype_names, *names in map(str.split, lines)
+        for op_name in op_names.split(",")
+    ]
+    for op_name, names, dtype_names in sorted(rows):
         for dtype_name in dtype_names.split(","):
             index[op_name][dtype_name] += names
     return header.split()[-1], index
