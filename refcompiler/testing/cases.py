@@ -3,7 +3,7 @@
 import dataclasses
 import re
 import zlib
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -151,6 +151,8 @@ class Case:
     requirement: str = ""  # one that it cites, beside those that the suite can infer
     # Its results come from separate programs, so each is held to the precision of its own.
     bundled: bool = False
+    # Makes smaller cases that share out its programs. They run if the backend refuses the whole.
+    pieces: Callable[[], Iterable["Case"]] = tuple
 
     @property
     def leaves(self) -> list[Any]:

@@ -12,7 +12,7 @@ import torch
 from refcompiler import cli
 from refcompiler.testing import adapters
 from refcompiler.testing.adapters.literals import literal
-from refcompiler.testing.outcomes import Outcome, Result
+from refcompiler.testing.outcomes import Outcome, Refused, Result
 from refcompiler.testing.runner import execution
 from refcompiler.testing.runner.target import Target
 from refcompiler.testing.shrinking import commands, random_graphs, scripts
@@ -27,6 +27,13 @@ def in_the_checkout(monkeypatch):
 
 def segfaults_on_abs(gm, example_inputs):
     return ctypes.string_at(0) if "abs" in gm.code else gm.forward
+
+
+def refuses_sin_and_negates_sinh(gm, example_inputs):
+    targets = [getattr(node.target, "__name__", node.target) for node in gm.graph.nodes]
+    if "sin" in targets:
+        raise Refused("no sin")
+    return (lambda *args: [-x for x in gm(*args)]) if "sinh" in targets else gm.forward
 
 
 def steps_of(script):
@@ -46,6 +53,13 @@ def run_with_eager(script):
     mended = re.sub(r"pkgutil.resolve_name\(.*?\)", "'eager'", script.read_text())
     script.write_text(mended)
     runpy.run_path(str(script), run_name="__main__")
+
+
+def test_a_fault_in_a_case_that_is_refused_as_a_whole_shrinks(tmp_path, capsys):
+    script = tmp_path / "script.py"
+    backend = "tests.testing.test_shrinking:refuses_sin_and_negates_sinh"
+    shrink("sweeps/from-sin/special", backend, script, capsys)
+    assert ["sinh" in step for step in steps_of(script)] == [True]
 
 
 def test_a_model_shrinks_to_the_faulty_op(tmp_path, capsys):

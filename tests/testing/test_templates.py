@@ -14,7 +14,7 @@ from conformance.regressions import test_reported
 from conformance.semantics import test_sequences
 from refcompiler.testing import adapters
 from refcompiler.testing.cases import Case, Cases, Net, Random
-from refcompiler.testing.outcomes import Outcome
+from refcompiler.testing.outcomes import Outcome, Refused
 from refcompiler.testing.runner.execution import run_case
 from refcompiler.testing.shrinking import random_graphs
 from refcompiler.testing.templates import bundles, operands, parsing
@@ -85,6 +85,28 @@ def test_a_template_of_the_full_tier_keeps_its_training_case(template):
     bundles.add(cases, found, "inference", Axis())
     bundles.add(cases, found, "training", Axis(training=True))
     assert [case.tier for case in cases.by_id.values()] == ["full", "standard"]
+
+
+@pytest.mark.parametrize(("sign", "outcome"), [(1, Outcome.UNSUPPORTED), (-1, Outcome.WRONG)])
+def test_a_refused_op_hides_no_wrong_result_of_another(template, sign, outcome):
+    def backend(model, *args):
+        results = model(*args)
+        if any("cos" in label for label in results):
+            raise Refused("no cos")
+        return {label: y * (sign if "tanh" in label else 1) for label, y in results.items()}
+
+    found = template("def t(): return each(torch.cos, torch.sin, torch.tanh)(X(3))")
+    result = run_case(bundles.bundle(found, Axis(), "id", CPU), Stands(backend), CPU)
+    assert result.outcome is outcome and "no cos" in result.message
+    assert ("tanh" in result.message) == (outcome is Outcome.WRONG)
+    assert {"aten.cos", "aten.tanh"} <= {*result.ops}
+
+
+@pytest.mark.parametrize(("count", "sizes"), [(1, []), (3, [1, 1, 1]), (17, [3] * 5 + [2])])
+def test_the_pieces_of_a_case_have_each_program_once(count, sizes):
+    pieces = bundles.divided(range(count))
+    assert [len(piece) for piece in pieces] == sizes
+    assert not pieces or [x for piece in pieces for x in piece] == [*range(count)]
 
 
 def test_every_intermediate_and_weight_gets_another_reader(template):

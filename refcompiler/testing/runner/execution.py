@@ -46,6 +46,20 @@ class _Seen:
 
 
 def run_case(case: Case, adapter: Adapter, device: torch.device, only_frontend: str = "") -> Result:
+    """Run a case. One op that the backend refuses must not hide a wrong result of another."""
+    result = _run_whole(case, adapter, device, only_frontend)
+    for piece in case.pieces() if result.outcome is Outcome.UNSUPPORTED else ():
+        piece = dataclasses.replace(piece, requirement=case.requirement)
+        found = _run_whole(piece, adapter, device, result.frontend)
+        if found.outcome is Outcome.WRONG:
+            refusal = result.message.partition("\n")[0]
+            note = f"\nFound in a piece of the case. The backend refuses the whole: {refusal}"
+            whole: Any = {x: getattr(result, x) for x in ("requirements", "ops", "computes")}
+            return dataclasses.replace(found, message=found.message + note, **whole)
+    return result
+
+
+def _run_whole(case: Case, adapter: Adapter, device: torch.device, only_frontend: str) -> Result:
     """Run the case through each of the backend's frontends, and return the worst result."""
     facts: dict[str, Any] = {"requirements": claims.needed(case)}
     progress.note(**facts)

@@ -6,6 +6,7 @@ import threading
 import time
 import warnings
 from collections import Counter
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import torch
 from tqdm import tqdm
 
 from refcompiler.errors import RefCompilerError, first_line
-from refcompiler.testing.cases import Cases
+from refcompiler.testing.cases import Case, Cases
 from refcompiler.testing.outcomes import Outcome, Result
 from refcompiler.testing.runner import catalog
 from refcompiler.testing.runner.isolation import Worker
@@ -49,13 +50,10 @@ def shrink_case(name: str, target: Target, path: Path, timeout: float, seconds: 
                 f"there is nothing to shrink: the outcome is {failure.outcome.value}"
             )
         case = holder.get(entry.id, target.reference_device)
-        try:
-            programs = programs_of(case, target.reference_device)
-        except Exception as error:
-            raise CannotShrink(f"Dynamo cannot capture the case: {first_line(error)}") from error
         # A crash or a hang does not record its frontend, so try them all.
         frontends = [failure.frontend] if failure.frontend else target.adapter.doors
-        for frontend, program in itertools.product(frontends, filter(search.is_sound, programs)):
+        programs = _sound_programs(case, target.reference_device)
+        for program, frontend in ((x, each) for x in programs for each in frontends):
             setting = scripts.Setting(target, frontend, case.options, f"the case {entry.id}")
             trials = search.Trials(worker, setting, timeout)
             if search.is_same_fault(result := trials.run(program), failure):
@@ -65,6 +63,16 @@ def shrink_case(name: str, target: Target, path: Path, timeout: float, seconds: 
         "no graph of the case fails by itself. The fault may lie in segment counts, in a promised "
         "dtype, in random draws, in a subgraph or between graphs"
     )
+
+
+def _sound_programs(case: Case, device: torch.device) -> Iterator[Program]:
+    """The case's graphs. Those of its pieces follow, for a backend that refuses the whole."""
+    for each in itertools.chain([case], case.pieces()):
+        try:
+            programs = programs_of(each, device)
+        except Exception as error:
+            raise CannotShrink(f"Dynamo cannot capture the case: {first_line(error)}") from error
+        yield from filter(search.is_sound, programs)
 
 
 def fuzz(

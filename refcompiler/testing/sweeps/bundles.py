@@ -153,4 +153,5 @@ def case_of(case_id: str, parts: Sequence[Part], training: bool) -> Case:
         recompiles=any(spec.is_dynamic for spec in first),
         training=training,
         bundled=True,
+        pieces=lambda: (case_of(case_id, some, training) for some in bundles.divided(parts)),
     )

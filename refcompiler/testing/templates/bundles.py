@@ -5,9 +5,10 @@ The case returns a dict with each program's text as a key, so that a failure nam
 
 import dataclasses
 import functools
+import math
 import unittest
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -18,6 +19,9 @@ from refcompiler.testing.gradients import WithGradients
 from refcompiler.testing.templates.parsing import Template, Variant, with_other_readers
 from refcompiler.testing.templates.programs import Program, Setting
 from refcompiler.torch_compat import pytree
+
+T = TypeVar("T")
+_MOST_PIECES = 8  # of a case that a backend refuses. Each costs one more compilation.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,7 +106,14 @@ def _case(case_id: str, programs: Sequence[Program], axis: Axis, flags: frozense
         may_fall_back="may_fall_back" in flags,
         training=axis.training,
         bundled=True,
+        pieces=lambda: (_case(case_id, some, axis, flags) for some in divided(programs)),
     )
+
+
+def divided(programs: Sequence[T]) -> list[Sequence[T]]:
+    """Runs of neighbours, which tend to use the same ops. A single program has none."""
+    size = math.ceil(len(programs) / _MOST_PIECES)
+    return [programs[at : at + size] for at in range(0, len(programs), size) if len(programs) > 1]
 
 
 def _names(programs: Sequence[Program], shares_inputs: bool) -> list[list[str]]:
