@@ -270,6 +270,14 @@ AXES = {
         splits_off_rare_ops=False,
         span=10,
     ),
+    "signs": Sweep(
+        [variations.with_other_signs()],
+        f"{READS_MEMORY}|{HAS_TIES}|sorted|bucketize|batch_norm|instance_norm|kl_div|poisson",
+        ("OpInfo",),
+        splits_off_rare_ops=False,
+        tier="full",
+        span=4,
+    ),
     "one-element": Sweep(
         [variations.on_one_element(x, 1.5, 0, math.inf, -math.inf, math.nan) for x in [(), (1, 1)]],
         kinds=("OpInfo", "ReductionOpInfo"),

@@ -103,7 +103,7 @@ SWEEPS["summed-vector"] = test_sweeps.Sweep(SUMMED[1:], test_sweeps.NOT_RESIZED)
 SWEEPS["frozen"] = test_sweeps.Sweep([*map(surroundings.partly_frozen, [True, False])])
 SWEEPS |= {
     axis: test_sweeps.AXES[axis]
-    for axis in ("broadcast", "negative-dims", "thresholds", "through-views")
+    for axis in ("broadcast", "negative-dims", "thresholds", "through-views", "signs")
 }
 SWEEPS["half-thresholds"] = SWEEPS["thresholds"]._replace(
     variations=[*map(arguments.on_its_own_numbers, [torch.float16, torch.bfloat16])],
@@ -125,10 +125,11 @@ for group, ops, axis, sweep in test_sweeps.by_group(SWEEPS):
     cases.defer(f"sweeps/{group}/{axis}", make, "standard", training=True)
 
 # At a margin, PyTorch's decompositions of these losses take another gradient than its kernels.
-# The backward passes of the other two break the graph.
-NOT_MIXED = "multi.*_margin|^take$|reduce.prod"
+# The backward passes of the next two break the graph. Eager has two formulas for the gradient of
+# `prod`, and they disagree once the product is subnormal.
+NOT_MIXED = "multi.*_margin|^take/|reduce.prod|^prod/half|/integers"
 for op, family in test_mixtures.PAIRS:
-    if family != "integers" and op not in NOT_SWEPT and not re.search(NOT_MIXED, op):
+    if op not in NOT_SWEPT and not re.search(NOT_MIXED, f"{op}/{family}"):
         make = functools.partial(test_mixtures.make, op, family, training=True)
         cases.defer(f"mixtures/{test_mixtures.name_of(op, family)}", make, "full", training=True)
 

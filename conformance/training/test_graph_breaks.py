@@ -25,6 +25,19 @@ def equal_results(x, y):
     return first.mul_(2), second * y
 
 
+@torch.compiler.disable
+def _shares_memory(results):
+    places = torch.tensor([z.untyped_storage().data_ptr() for z in results])
+    return (places[:, None] == places).to(results[0].device)
+
+
+def shared_memory(x, y):
+    """Results share memory with each other, and with the inputs, exactly where eager's do."""
+    kept = x.exp()
+    results = [kept, kept.T, x.exp(), kept.clone(), x @ y, x @ y, x + 0, x * 1, x[1:], x, y]
+    return _shares_memory(results), kept * y
+
+
 def random_masks(x, y):
     """These sums and their gradients are the same for every mask, if both passes use one."""
     x = x.exp()
@@ -33,6 +46,6 @@ def random_masks(x, y):
     return [(z + x * 2 * (z == 0)) * y for z in results]
 
 
-for function in (requires_grad, equal_results, random_masks):
+for function in (requires_grad, equal_results, shared_memory, random_masks):
     name, operands = function.__name__.replace("_", "-"), (Random(4, 4), Random(4, 4))
     cases.add(name, function, *operands, breaks_graph=True, may_fall_back=True, training=True)

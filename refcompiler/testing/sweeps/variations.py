@@ -280,6 +280,21 @@ def on_values(*kinds: str) -> Variation:
     return dataclasses.replace(preferably_in_shape(4, 9), name="values", calls=calls)
 
 
+def with_other_signs() -> Variation:
+    """In one call the last float operand, such as a weight, is negative; in another, the rest."""
+
+    def calls(tensors: list[torch.Tensor]) -> list[Specs]:
+        floats = [x for x in tensors if x.is_floating_point()]
+        if len(floats) < 2 or floats[0].numel() < 2:
+            return []
+        return [
+            [fixed(-x.abs() if any(x is y for y in some) else x) for x in tensors]
+            for some in (floats[-1:], floats[:-1])
+        ]
+
+    return Variation("negative operands", calls, score=len)
+
+
 def on_one_element(shape: tuple[int, ...], *values: float) -> Variation:
     """One call for each value. A short cut for a single element tends to assume a finite one."""
 
