@@ -141,6 +141,10 @@ cases.add("huge/logsumexp", lambda x: x.logsumexp(1), Random(4, 16, within=(-1e4
 cases.add(
     "huge/softmax", lambda x: (x.softmax(1), x.log_softmax(1)), Random(4, 16, within=(-1e3, 1e3))
 )
+# A sigmoid that is computed from `tanh` is 0 here. The log gives each element an equal weight.
+for dtype in (torch.float32, torch.bfloat16):
+    tail = Random(64, dtype=dtype, within=(-60, -18))
+    cases.add(f"huge/log-of-sigmoid/{dtype}", lambda x: x.sigmoid().log(), tail)
 cases.add("huge/tanh", each("tanh gelu silu mish"), Random(64, within=(-200, 200)))
 cases.add(
     "huge/attention", F.scaled_dot_product_attention, *[Random(1, 2, 4, 8, within=(9, 10))] * 3

@@ -216,6 +216,12 @@ AXES = {
     "negative-dims": Sweep(
         [arguments.with_negative_dims()], f"{READS_MEMORY}|{HAS_GEOMETRY}", NOT_ELEMENTWISE, span=4
     ),
+    "negative-floats": Sweep(  # eager does not check the sign of a probability or an epsilon
+        [arguments.with_negated_floats()],
+        f"{HAS_GEOMETRY}|dropout|rrelu|_norm|attention|entropy",
+        splits_off_rare_ops=False,
+        span=15,
+    ),
     "wide-numbers": Sweep(  # the last three would allocate that many elements
         [arguments.with_wide_number()],
         f"{READS_MEMORY}|{HAS_GEOMETRY}|local_response|mvlgamma|tensor_split",

@@ -103,7 +103,14 @@ SWEEPS["summed-vector"] = test_sweeps.Sweep(SUMMED[1:], test_sweeps.NOT_RESIZED)
 SWEEPS["frozen"] = test_sweeps.Sweep([*map(surroundings.partly_frozen, [True, False])])
 SWEEPS |= {
     axis: test_sweeps.AXES[axis]
-    for axis in ("broadcast", "negative-dims", "thresholds", "through-views", "signs")
+    for axis in (
+        "broadcast",
+        "negative-dims",
+        "thresholds",
+        "through-views",
+        "signs",
+        "negative-floats",
+    )
 }
 SWEEPS["half-thresholds"] = SWEEPS["thresholds"]._replace(
     variations=[*map(arguments.on_its_own_numbers, [torch.float16, torch.bfloat16])],

@@ -165,6 +165,8 @@ class Network:
 
     def quantize(self, x: Value, dtype: torch.dtype) -> Value:
         """Round to int8 or float8, and saturate. Only `dequantize` can read the result."""
+        if x.rank == 0:  # the layer needs a dimension
+            return self.quantize(x.with_rank(1), dtype).reshape([])
         x = x if x.dtype.is_floating_point else x.to(torch.float32)
         return self.layer("quantize", x, self.constant(1, x.dtype), self.library.dtypes[dtype])
 

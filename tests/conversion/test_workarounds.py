@@ -45,6 +45,7 @@ AT_RISK = {
     "short-reduction": lambda x: x.softmax(1),
     "short-matmul": lambda x: x[..., :4] @ WEIGHT[:4],
     "negated-zero": lambda x: x * -torch.zeros_like(x),
+    "sigmoid-tail": lambda x: x.sigmoid(),
     "matmul-with-vector": lambda x: x[0, 0] @ x[0, 0, 0],
     "matmul-of-one-term": lambda x: x[..., :1] @ x[..., :1, :],
     "matmul-with-itself": lambda x: x[..., :6] + (y := x[..., :6] * 2) @ y.mT,

@@ -102,6 +102,14 @@ def test_float8_overflows_as_eager_does():
     torch.testing.assert_close(actual, x.to(FLOAT8).float(), rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, FLOAT8])
+def test_a_scalar_is_rounded_to_8_bits(dtype):
+    x = torch.tensor(3.3, device=DEVICE)
+    narrow, wide = whole(lambda x: (y := x.to(dtype), y.float() * 2), x)(x)
+    assert (narrow.shape, narrow.dtype) == ((), dtype)
+    assert narrow.float() == wide / 2 == x.to(dtype).float()
+
+
 def test_float8_is_bound_as_it_is():
     q = X.to(FLOAT8)
     compiled = whole(lambda q: (q.float() * 2).to(FLOAT8), q)

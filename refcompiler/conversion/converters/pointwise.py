@@ -81,10 +81,6 @@ def _rounding(layer_op: str, net: Network, x: Value) -> Value:
     return net.unary(layer_op, x) if x.dtype.is_floating_point else x
 
 
-def _activation(kind: str, net: Network, x: Value) -> Value:
-    return net.activation(kind, x.to(net.dtype))
-
-
 _TRIGONOMETRY = [
     f"{a}{name}{h}" for name in ("sin", "cos", "tan") for a in ("", "a") for h in ("", "h")
 ]
@@ -98,9 +94,24 @@ for _name in ("floor", "ceil", "round"):
     converter(getattr(aten, _name).default, dtypes=NUMBERS)(
         functools.partial(_rounding, _name.upper())
     )
-for _name in ("sigmoid", "tanh"):
-    converter(getattr(aten, _name).default)(functools.partial(_activation, _name.upper()))
 converter(aten.reciprocal.default)(functools.partial(_unary, "RECIP"))
+
+
+@converter(aten.tanh.default)
+def tanh(net: Network, x: Value) -> Value:
+    return net.activation("TANH", x.to(net.dtype))
+
+
+@converter(aten.sigmoid.default)
+def sigmoid(net: Network, x: Value) -> Value:
+    x = x.to(net.dtype)
+    # After a product the layer may join its kernel, and errs less than the product's own sum.
+    is_fine = x.dtype == torch.float16 or (
+        x.dtype == torch.float32 and x.producer.follows(PRODUCTS)
+    )
+    if is_fine or not net.needs("sigmoid-tail"):
+        return net.activation("SIGMOID", x)
+    return 1 / (1 + net.unary("EXP", -x.widened()))
 
 
 @converter(aten.trunc.default, dtypes=NUMBERS)

@@ -167,6 +167,10 @@ WORKAROUNDS = {
         "Multiply by -1, if the value comes from no input.",
         lambda producer: not producer.follows(["INPUT"]),
     ),
+    "sigmoid-tail": Workaround(
+        "The sigmoid of a large negative number is 0 in bfloat16, and loses digits in float32.",
+        "Write it out in float32.",
+    ),
     "reversal-of-one-element": Workaround(
         "A slice that reverses one element is moved above the reduction that made it.",
         "Give that dimension a stride of 1.",

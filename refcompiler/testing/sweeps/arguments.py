@@ -40,6 +40,22 @@ def _with_one_number(name: str, change: Callable[[Any, int], Any]) -> Variation:
     return dataclasses.replace(unchanged(), name=f"a number {name}", edit=edit, may_be_invalid=True)
 
 
+def with_negated_floats() -> Variation:
+    """Each float argument is negated if eager allows it. Many a formula assumes a positive one."""
+
+    def edit(sample: Sample) -> Iterator[Sample]:
+        changed = sample
+        for at, x in enumerate(sample.leaves):
+            if type(x) is float and _differs(
+                results(other := changed.with_leaf(at, -x)), results(changed)
+            ):
+                changed = other
+        if changed is not sample:
+            yield changed
+
+    return dataclasses.replace(unchanged(), name="negated floats", edit=edit)
+
+
 def beside_its_siblings(most: int = 3) -> Variation:
     """The op also runs on the same tensors with one number changed, for each of a few numbers.
 
