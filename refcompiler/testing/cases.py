@@ -151,6 +151,8 @@ class Case:
     requirement: str = ""  # one that it cites, beside those that the suite can infer
     # Its results come from separate programs, so each is held to the precision of its own.
     bundled: bool = False
+    # Dynamo keeps `item()` and ops such as `nonzero` in the graph, as with `fullgraph=True`.
+    captures_data: bool = False
     # Makes smaller cases that share out its programs. They run if the backend refuses the whole.
     pieces: Callable[[], Iterable["Case"]] = tuple
 

@@ -132,7 +132,9 @@ def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     if symbols.is_empty(source):
         return x
     turns = (mask.flatten().cumsum(0) - 1).clamp(min=0).reshape(x.shape)
-    return torch.where(mask, take(source.flatten(), 0, turns), x)
+    # A source whose length depends on data may be empty, and every element reads from it.
+    source = torch.cat([source.flatten(), source.new_zeros(1)])
+    return torch.where(mask, take(source, 0, turns), x)
 
 
 @decomposes(aten.searchsorted.Tensor, aten.searchsorted.Scalar)

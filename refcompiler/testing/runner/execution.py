@@ -36,6 +36,8 @@ from refcompiler.testing.outcomes import (
 from refcompiler.testing.runner import claims, devices, placement
 from refcompiler.torch_compat import pytree
 
+_CAPTURING = {"capture_dynamic_output_shape_ops": True, "capture_scalar_outputs": True}
+
 
 @dataclasses.dataclass
 class _Seen:
@@ -79,12 +81,13 @@ def _run_whole(case: Case, adapter: Adapter, device: torch.device, only_frontend
     except unittest.SkipTest as skip:
         return dataclasses.replace(_result_of(skip), **facts)
     seen = _Seen()
-    results = {
-        frontend: attempt(
-            functools.partial(_check_frontend, frontend, case, adapter, device, oracle, seen)
-        )
-        for frontend in ([only_frontend] if only_frontend else claims.frontends(case, adapter))
-    }
+    with torch_compat.dynamo_config.patch(_CAPTURING if case.captures_data else {}):
+        results = {
+            frontend: attempt(
+                functools.partial(_check_frontend, frontend, case, adapter, device, oracle, seen)
+            )
+            for frontend in ([only_frontend] if only_frontend else claims.frontends(case, adapter))
+        }
     frontend, worst = max(results.items(), key=lambda pair: _badness(pair[1]))
     label = f"[{frontend}] " if len(adapter.doors) > 1 and worst.message else ""
     link = f"\nModelled on {case.link}" if case.link and worst.message else ""

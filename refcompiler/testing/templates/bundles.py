@@ -104,6 +104,7 @@ def _case(case_id: str, programs: Sequence[Program], axis: Axis, flags: frozense
         recompiles=different > 1,
         exact_casts="exact_casts" in flags,
         may_fall_back="may_fall_back" in flags,
+        captures_data="captures_data" in flags,
         training=axis.training,
         bundled=True,
         pieces=lambda: (_case(case_id, some, axis, flags) for some in divided(programs)),

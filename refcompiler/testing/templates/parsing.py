@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 FLAGS = (
+    "captures_data",
     "costly",
     "integers",
     "special",
