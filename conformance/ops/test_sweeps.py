@@ -175,6 +175,12 @@ AXES = {
         [arguments.with_complex_numbers()], only=TAKES_FACTORS, splits_off_rare_ops=False, span=30
     ),
     "float64": Sweep([in_dtype(torch.float64)], tier="full"),
+    "moved-dtypes": Sweep(  # a device may store these as float32 and int32
+        [in_dtype(torch.float64), in_dtype(torch.int16)],
+        only=f"{MOVES}|^(take|put|where|masked_fill|(slice_|select_)?scatter|index_(put|copy)|__get)",
+        splits_off_rare_ops=False,
+        span=30,
+    ),
     "mixed-dtypes": Sweep(
         [with_one_operand_in(*pair) for pair in MIXED], TRACED_IN_OTHER_DTYPES, tier="full"
     ),
