@@ -41,9 +41,12 @@ SPECIAL = f"^(?!.*rms_norm).*({sweeps.PROPAGATES_NAN}|{sweeps.MOVES})"
 UNCHECKED_SIZES = "native_batch_norm|_batch_norm_with"  # eager accepts weights of any length
 # Boundaries must be sorted, and `max_unpool` may write to one place twice, but only one value.
 NEEDS_ITS_VALUES = f"{sweeps.CASTS_TO_INTEGERS}|^to$|sorted|bucketize|unpool"
+POOLS_ADAPTIVELY = ("nn.functional.interpolate.area", "nn.functional.adaptive_avg_pool2d")
 # Samples that eager accepts, but on which PyTorch disagrees with its own decompositions or devices.
 AVOIDED = {
     **dict.fromkeys(sweeps.RENORMALISES, "max_norm|sparse=True"),
+    # On CUDA, eager reads out of bounds if a single channel has a stride of its own.
+    **dict.fromkeys(POOLS_ADAPTIVELY, r"^\d+x1x"),
     "addr": "^0d,",
     "index_add": r"\.bool.*alpha",
     "index_select": r"0d\.int",

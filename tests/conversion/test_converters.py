@@ -14,7 +14,7 @@ from refcompiler.lowering import folding
 from refcompiler.support import registry
 from tools import operator_table
 
-from ..models import accelerated_ops, build, ranged
+from ..models import DEVICE, accelerated_ops, build, ranged
 
 # The attention kernels have tests of their own, since most do not run on a CPU.
 OURS = {
@@ -142,3 +142,10 @@ def test_the_engines_kernel_keeps_a_cast_that_rounds(given, between, name, shape
     source = bytes(compiled._run_on_acc_0.built().plan)
     kernels = b"".join(re.findall(rb"__global__[^\0]*", source)).decode()
     assert f"__myln_cast<__myln_{name}, " in kernels
+
+
+def test_a_floor_division_builds_ahead_of_a_reduction():
+    """If the long division behind `//` uses `FLOOR_DIV` layers, this build takes minutes."""
+    x = torch.tensor([[1.0, -2.25, 3.75, 1e9, 0.1]], device=DEVICE)
+    compiled = build(lambda x: (x // 0.5).mean(-1, True), x, require_full_compilation=True)
+    torch.testing.assert_close(compiled(x), (x // 0.5).mean(-1, True))

@@ -35,7 +35,9 @@ def _float_remainder(net: Network, x: Value, divisor: Value) -> Value:
     rest, gap = (top / powers.take(high)).to(torch.int64), high - low
     factors = Value(net, 1 << torch.arange(_STEP + 1))
     for done in range(0, 128 - 24 - _LEAST_EXPONENT, _STEP):
-        rest = rest * factors.take((gap - done).clip(0, _STEP)) % modulus
+        rest = rest * factors.take((gap - done).clip(0, _STEP))
+        # Not `%`: with a chain of its floor divisions, TensorRT-RTX can take minutes to build.
+        rest = rest - rest / modulus * modulus
     size = rest.to(torch.float32) * powers.take(low)
     irregular = net.where(abs(x) < abs(divisor), x, math.nan)
     return net.where(regular, net.where(x < 0, -size, size), irregular)
