@@ -38,6 +38,27 @@ def shared_memory(x, y):
     return _shares_memory(results), kept * y
 
 
+class _ClearsInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, state):
+        ctx.save_for_backward(state)
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.saved_tensors[0].mul_(0)
+        return gradient * 3, None
+
+
+def write_in_backward(x, y):
+    """The write must wait for the backward pass, although it needs no gradient."""
+    state = y.detach() + 1
+    torch._dynamo.graph_break()
+    result = _ClearsInBackward.apply(x, state)
+    torch._dynamo.graph_break()
+    return result + state
+
+
 def random_masks(x, y):
     """These sums and their gradients are the same for every mask, if both passes use one."""
     x = x.exp()
@@ -46,6 +67,6 @@ def random_masks(x, y):
     return [(z + x * 2 * (z == 0)) * y for z in results]
 
 
-for function in (requires_grad, equal_results, shared_memory, random_masks):
+for function in (requires_grad, equal_results, shared_memory, write_in_backward, random_masks):
     name, operands = function.__name__.replace("_", "-"), (Random(4, 4), Random(4, 4))
     cases.add(name, function, *operands, breaks_graph=True, may_fall_back=True, training=True)
