@@ -224,7 +224,7 @@ AXES = {
     ),
     "negative-floats": Sweep(  # eager does not check the sign of a probability or an epsilon
         [arguments.with_negated_floats()],
-        f"{HAS_GEOMETRY}|dropout|rrelu|_norm|attention|entropy",
+        f"{HAS_GEOMETRY}|dropout|rrelu|_norm|attention|entropy|embedding$|_bag",
         splits_off_rare_ops=False,
         span=15,
     ),
