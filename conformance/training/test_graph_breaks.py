@@ -59,6 +59,16 @@ def write_in_backward(x, y):
     return result + state
 
 
+def _step(x, y):
+    torch._dynamo.graph_break()
+    return (x * y).sin()
+
+
+def one_graph_twice(x, y):
+    """Its second run must overwrite neither what the first saved nor the first's gradients."""
+    return _step(x * 2, y + 1) + _step(y * 3, x - 1)
+
+
 def random_masks(x, y):
     """These sums and their gradients are the same for every mask, if both passes use one."""
     x = x.exp()
@@ -67,6 +77,7 @@ def random_masks(x, y):
     return [(z + x * 2 * (z == 0)) * y for z in results]
 
 
-for function in (requires_grad, equal_results, shared_memory, write_in_backward, random_masks):
+FUNCTIONS = requires_grad, equal_results, shared_memory, write_in_backward, one_graph_twice
+for function in (*FUNCTIONS, random_masks):
     name, operands = function.__name__.replace("_", "-"), (Random(4, 4), Random(4, 4))
     cases.add(name, function, *operands, breaks_graph=True, may_fall_back=True, training=True)
