@@ -66,7 +66,8 @@ def _step(x, y):
 
 def one_graph_twice(x, y):
     """Its second run must overwrite neither what the first saved nor the first's gradients."""
-    return _step(x * 2, y + 1) + _step(y * 3, x - 1)
+    a, b, c, d = x * 2, y + 1, y * 3, x - 1
+    return _step(a, b) + _step(c, d)
 
 
 def random_masks(x, y):
