@@ -4,7 +4,6 @@ import torch
 import torch.nn.functional as F
 
 from refcompiler.testing.cases import Cases, Random
-from refcompiler.torch_compat import is_alias
 
 cases = Cases("training/graph-breaks")
 
@@ -28,8 +27,8 @@ def equal_results(x, y):
 
 @torch.compiler.disable
 def _shares_memory(results):
-    pairs = [[is_alias(a, b) for b in results] for a in results]
-    return torch.tensor(pairs, device=results[0].device)
+    places = torch.tensor([z.untyped_storage().data_ptr() for z in results])
+    return (places[:, None] == places).to(results[0].device)
 
 
 def shared_memory(x, y):
@@ -66,7 +65,7 @@ def _step(x, y):
 
 
 def one_graph_twice(x, y):
-    """`_step` is compiled once and runs twice. Each run keeps its saved tensors and gradients."""
+    """Its second run must overwrite neither what the first saved nor the first's gradients."""
     a, b, c, d = x * 2, y + 1, y * 3, x - 1
     return _step(a, b) + _step(c, d)
 
@@ -79,13 +78,7 @@ def random_masks(x, y):
     return [(z + x * 2 * (z == 0)) * y for z in results]
 
 
-for function in (
-    requires_grad,
-    equal_results,
-    shared_memory,
-    write_in_backward,
-    one_graph_twice,
-    random_masks,
-):
+FUNCTIONS = requires_grad, equal_results, shared_memory, write_in_backward, one_graph_twice
+for function in (*FUNCTIONS, random_masks):
     name, operands = function.__name__.replace("_", "-"), (Random(4, 4), Random(4, 4))
     cases.add(name, function, *operands, breaks_graph=True, may_fall_back=True, training=True)
