@@ -13,7 +13,10 @@ def quick_if(condition):
     return "quick" if condition else "standard"
 
 
-def to_full_tier(cases, names):
-    """Move cases that are slow, and much like others that stay in the standard tier."""
-    for case_id in (f"{cases.area}/{name}" for name in names.split()):
+def to_full_tier(cases, names, ending=""):
+    """Move cases that are slow, and much like others that stay in the standard tier.
+
+    An id is the area, one of the `names` and the `ending`.
+    """
+    for case_id in (f"{cases.area}/{name}{ending}" for name in names.split()):
         cases.by_id[case_id] = dataclasses.replace(cases.by_id[case_id], tier="full")

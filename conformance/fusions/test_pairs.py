@@ -93,6 +93,7 @@ LATER = (
     "residual|scale|negative-factor|division|clamp|sigmoid|where|cumsum|cast|amax|split"
     "|flip|conv-transpose|channels-last|embedding|scatter|layer-norm|before-addmm"
     "|after-(addmm|avg-pool|bias|depthwise|index|matmul|softmax|expand)"
+    "|after-(batch-norm|max-pool|pad|relu|reshape|slice|sum)"
 )
 for template in TEMPLATES:
     tier = "full" if re.search(LATER, template.name) else "standard"

@@ -73,9 +73,11 @@ SPECIALISED = parsing.read(Path(__file__).with_name("specialised"))
 for template in SPECIALISED:
     bundles.add(specialised, template, "float32", Axis(changes=True))
 
-to_full_tier(specialised, "max-pool-grid/float32")
+to_full_tier(specialised, "broadcast-grid max-pool-grid", "/float32")
+to_full_tier(cases, "pooled-indices/values adaptive-pool/special-arguments")
 to_full_tier(
     cases,
-    """pooled-indices/values scans/sizes rounded-division/sizes searches-for-nan/sizes bits/sizes
-    adaptive-pool/special-arguments""",
+    """adaptive-pool attention avg-pool batch-norm bits conv-transpose losses max-pool pad
+    ranked-indices rounded-division scans searches searches-for-nan""",
+    "/sizes",
 )

@@ -87,7 +87,7 @@ def standard(op_name, by_dtype):
 
 
 # Few models use these ops, and the standard tier has them in `sweeps`.
-SELDOM_USED = r"^special|gamma|^[dhv](stack|split)|^index_reduce|quantile|unpool"
+SELDOM_USED = r"^special|gamma|^[dhv](stack|split)|^index_reduce|quantile|unpool|sampler_3d"
 
 for op_name, by_dtype in opinfo_index.read()[1].items():
     usual = [] if re.search(SELDOM_USED, op_name) else standard(op_name, by_dtype)

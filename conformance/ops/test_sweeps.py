@@ -26,6 +26,7 @@ from refcompiler.testing.sweeps.variations import (
     with_weights,
 )
 
+from ..common import to_full_tier
 from . import opinfo_index, test_opinfo
 
 cases = Cases("sweeps", one_frontend=True)
@@ -116,7 +117,7 @@ AXES = {
         [in_layouts(*pair) for pair in LAYOUTS],
         READS_MEMORY,
         splits_off_rare_ops=False,
-        groups="^(?!from-(gather|F.elu|F.max_pool))",  # these three are slow to compile
+        groups="bmm|column_stack|diag|dstack|flatten|index_reduce|kthvalue|matmul|scatter|sub|topk",
     ),
     "channels-last": Sweep(
         [variations.channels_last()],
@@ -366,3 +367,10 @@ for group, ops, axis, sweep in by_group(AXES):
     cases.defer(f"{group}/{axis}", functools.partial(make, usual, sweep), tier)
     if later:
         cases.defer(f"{group}/rare/{axis}", functools.partial(make, later, sweep), "full")
+
+to_full_tier(
+    cases,
+    """from-F.relu6/through-views from-gather/through-views from-column_stack/through-views
+    from-F.relu6/views from-F.relu6/long-vector from-F.relu6/half from-F.relu6/float16-magnitudes
+    from-nonzero_static/wide-numbers from-remainder/half from-new_full/half""",
+)

@@ -37,14 +37,15 @@ OPTIONS = {
 }
 for option, values in OPTIONS.items():
     for value in values:
-        for dtype in (torch.float32, torch.float16):
+        usual = quick_if(option == "version_compatible")
+        for dtype, tier in ((torch.float32, "full"), (torch.float16, usual)):
             cases.add(
                 f"{option}={value}/{dtype}",
                 Net(network, dtype),
                 Random(2, 3, 8, 8, dtype=dtype),
                 options={option: value},
                 segments=1,
-                tier=quick_if(option == "version_compatible" and dtype == torch.float16),
+                tier=tier,
             )
 
 cases.add(

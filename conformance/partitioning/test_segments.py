@@ -65,14 +65,10 @@ def convolutional():
 def add(name, model, *inputs, quick=False, options, **expected):
     for partitioner in ("fast", "global"):
         chosen = {"min_block_size": 1, "use_fast_partitioner": partitioner == "fast", **options}
-        cases.add(
-            f"{partitioner}/{name}",
-            model,
-            *inputs,
-            options=chosen,
-            tier=quick_if(quick),
-            **expected,
-        )
+        # How an op or a module is named and kept whole does not depend on the partitioner.
+        is_repeat = partitioner == "global" and name.startswith(("op-as", "excluded", "module-by"))
+        tier = "full" if is_repeat and not quick else quick_if(quick)
+        cases.add(f"{partitioner}/{name}", model, *inputs, options=chosen, tier=tier, **expected)
 
 
 for size, segments in ((1, 1), (5, 1), (6, 0)):

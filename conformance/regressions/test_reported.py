@@ -16,4 +16,18 @@ for template in TEMPLATES:
     if "special" in template.flags:
         bundles.add(cases, template, "special", Axis(values=("nan", "infinite"), changes=True))
 
-to_full_tier(cases, "reversed-repeats-at-changing-sizes/float32 layer-move-layer/float32")
+to_full_tier(
+    cases,
+    """attention-lookalikes attention-on-moved-operands attention-over-many-sequences
+    attention-with-few-queries bicubic-samples-outside broadcasts-around-reductions
+    changing-float-in-two-roles changing-sizes-in-moves changing-sizes-in-nested-division
+    changing-windows channels-last-layers edges-of-windows independent-neighbours
+    indexed-write-to-a-concatenation layer-epilogues layer-move-layer layers-on-parts-of-tensors
+    masks-after-a-layer merged-reductions norms-with-odd-scales partial-scatters
+    pieces-left-in-place ranks-around-products reductions-in-tiles resampled-single-pixel
+    reversed-repeats-at-changing-sizes rotation-written-to-a-cache sampling-thin-images
+    scatters-over-a-whole-axis searches-scans-and-sorts-in-chains separated-indices-and-short-masks
+    sibling-slices sliced-boundaries splits-that-do-not-cancel wide-geometry windows-past-the-edge
+    windows-with-odd-geometry""",
+    "/float32",
+)

@@ -19,4 +19,8 @@ for template in TEMPLATES:
     if "integers" in template.flags:
         bundles.add(cases, template, "int64", Axis([Setting(torch.int64)], changes=True), "full")
 
-to_full_tier(cases, "changing-image-sizes/float32 unaligned-writes/float32")
+to_full_tier(
+    cases,
+    """changing-image-sizes changing-sizes-times-fractions found-then-indexed unaligned-writes""",
+    "/float32",
+)
