@@ -11,7 +11,7 @@ from collections import defaultdict
 
 import torch
 
-from conformance.ops.opinfo_index import PATH
+from conformance.ops.opinfo_index import ABBREVIATIONS, PATH
 from refcompiler.testing import opinfo
 
 MOST_PER_DTYPE = 9  # of one op, or the 1,440 samples of max_pool2d would outweigh a hundred ops
@@ -63,6 +63,8 @@ def write():
         for name in sorted(dtypes_of):
             names_of[",".join(dtypes_of[name])].append(name)
         for dtypes, names in names_of.items():
+            for short, long in ABBREVIATIONS.items():
+                dtypes = dtypes.replace(long, short)
             ops_with[(dtypes, *names)].append(op_name)
     lines = [f"# Ops, dtypes and sample names; written by opinfo_index.py with torch {release()}"]
     lines += [" ".join([",".join(op_names), *rest]) for rest, op_names in ops_with.items()]

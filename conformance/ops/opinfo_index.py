@@ -7,6 +7,7 @@ from collections import defaultdict
 from pathlib import Path
 
 PATH = Path(__file__).with_suffix(".txt")
+ABBREVIATIONS = {"floats": "float32,float16,bfloat16", "ints": "int32,int64"}
 
 
 def read():
@@ -19,6 +20,7 @@ def read():
         for op_name in op_names.split(",")
     ]
     for op_name, names, dtype_names in sorted(rows):
-        for dtype_name in dtype_names.split(","):
+        spelt_out = ",".join(ABBREVIATIONS.get(name, name) for name in dtype_names.split(","))
+        for dtype_name in spelt_out.split(","):
             index[op_name][dtype_name] += names
     return header.split()[-1], index

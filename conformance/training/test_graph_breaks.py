@@ -65,7 +65,7 @@ def _step(x, y):
 
 
 def one_graph_twice(x, y):
-    """Its second run must overwrite neither what the first saved nor the first's gradients."""
+    """`_step` is compiled once and runs twice. Each run keeps its saved tensors and gradients."""
     a, b, c, d = x * 2, y + 1, y * 3, x - 1
     return _step(a, b) + _step(c, d)
 
@@ -78,7 +78,13 @@ def random_masks(x, y):
     return [(z + x * 2 * (z == 0)) * y for z in results]
 
 
-FUNCTIONS = requires_grad, equal_results, shared_memory, write_in_backward, one_graph_twice
-for function in (*FUNCTIONS, random_masks):
+for function in (
+    requires_grad,
+    equal_results,
+    shared_memory,
+    write_in_backward,
+    one_graph_twice,
+    random_masks,
+):
     name, operands = function.__name__.replace("_", "-"), (Random(4, 4), Random(4, 4))
     cases.add(name, function, *operands, breaks_graph=True, may_fall_back=True, training=True)

@@ -191,8 +191,12 @@ class Network:
     def any(self, mask: Value, dims: Iterable[int], keepdim: bool) -> Value:
         return self.reduce("MAX", mask.to(torch.bool).to(torch.int32), dims, keepdim) > 0
 
+    def writes_out_softmax(self, length: int) -> bool:
+        """Whether a softmax over this many elements is too short for TensorRT's own layer."""
+        return 0 <= length <= SHORT_REDUCTION and self.needs("short-reduction")
+
     def softmax(self, x: Value, dim: int) -> Value:
-        if x.rank == 0 or (0 <= x.dims[dim] <= SHORT_REDUCTION and self.needs("short-reduction")):
+        if x.rank == 0 or self.writes_out_softmax(x.dims[dim]):
             powers = self.unary("EXP", x.widened() - self.reduce("MAX", x.widened(), [dim], True))
             return (powers / self.reduce("SUM", powers, [dim], True)).to(x.dtype)
         if x.rank < 2:  # the layer needs two dimensions

@@ -176,6 +176,7 @@ def _convert(net: Network, sizes: Sizes, node: Node, read: Any) -> Any:
         raise TensorRTError(
             f"its converter must return {len(expected)} network value(s), not {kinds}"
         )
+    # Only the graph, and not the network, tells whether a value has other readers.
     if any(len(x.users) > 1 for x in node.all_input_nodes):
         made = [x.fusion_barrier() if net.needs("shared-gather", x) else x for x in made]
     results = [_conform(*pair, sizes) for pair in zip(made, expected, strict=True)]

@@ -10,9 +10,10 @@ from torch import nn
 
 from refcompiler.testing import unplugged
 from refcompiler.testing.adapters import TORCH_COMPILE, Adapter, Compiled, Request
-from refcompiler.testing.oracle.comparison import Oracle, tightening
+from refcompiler.testing.oracle.comparison import Oracle
 from refcompiler.testing.oracle.records import record
 from refcompiler.testing.oracle.references import moved
+from refcompiler.testing.oracle.runs import tightening
 from refcompiler.testing.outcomes import FellBack, Unclaimed, Wrong
 
 

@@ -9,7 +9,6 @@ import torch
 from refcompiler.conversion.converters.linear import multiply
 from refcompiler.conversion.network import Network
 from refcompiler.conversion.value import Size, Value
-from refcompiler.conversion.workarounds.table import SHORT_REDUCTION
 from refcompiler.ir import symbols
 from refcompiler.ir.ops import aten
 from refcompiler.support.registry import FLOATS, converter
@@ -48,8 +47,7 @@ def attention(
     is_step = _is_decoding_step(query, key, value)
     if enable_gqa and not is_step:
         key, value = (_share_heads(x, query.shape[-3]) for x in (key, value))
-    if 0 <= key.dims[-2] <= SHORT_REDUCTION and net.needs("short-reduction"):
-        # This softmax is written out, so no fused kernel holds the scores in float32.
+    if net.writes_out_softmax(key.dims[-2]):  # so no fused kernel holds the scores in float32
         query, key = query.widened(), key.widened()
     # Scaling first keeps the scores inside float16's range.
     query = query * (query.dims[-1] ** -0.5 if scale is None else scale)

@@ -14,6 +14,11 @@ _LEAST_EXPONENT = -149  # of float32
 _STEP = 37  # bits that a 26-bit mantissa can gain within int64
 
 
+def _integer_remainder(x: Value, divisor: Value) -> Value:
+    """C's `%`, whose result has the sign of `x`."""
+    return x - x / divisor * divisor
+
+
 def _float_remainder(net: Network, x: Value, divisor: Value) -> Value:
     """C's `fmod` on float32. `x - trunc(x / d) * d` would lose every digit for a large quotient.
 
@@ -35,9 +40,8 @@ def _float_remainder(net: Network, x: Value, divisor: Value) -> Value:
     rest, gap = (top / powers.take(high)).to(torch.int64), high - low
     factors = Value(net, 1 << torch.arange(_STEP + 1))
     for done in range(0, 128 - 24 - _LEAST_EXPONENT, _STEP):
-        rest = rest * factors.take((gap - done).clip(0, _STEP))
         # Not `%`: with a chain of its floor divisions, TensorRT-RTX can take minutes to build.
-        rest = rest - rest / modulus * modulus
+        rest = _integer_remainder(rest * factors.take((gap - done).clip(0, _STEP)), modulus)
     size = rest.to(torch.float32) * powers.take(low)
     irregular = net.where(abs(x) < abs(divisor), x, math.nan)
     return net.where(regular, net.where(x < 0, -size, size), irregular)
@@ -51,7 +55,8 @@ def _crosses_zero(rest: Value, divisor: Value) -> Value:
 @converter(aten.fmod.Tensor, aten.fmod.Scalar)
 def fmod(net: Network, x: Operand, other: Operand) -> Value:
     x, other = (net.constant(operand, net.dtype).widened() for operand in (x, other))
-    return _float_remainder(net, x, other) if x.dtype.is_floating_point else x - x / other * other
+    is_float = x.dtype.is_floating_point
+    return _float_remainder(net, x, other) if is_float else _integer_remainder(x, other)
 
 
 @converter(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor)

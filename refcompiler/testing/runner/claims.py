@@ -8,7 +8,8 @@ import torch
 from refcompiler.testing import requirements
 from refcompiler.testing.adapters import TORCH_COMPILE, Adapter
 from refcompiler.testing.cases import Case, Net, Random
-from refcompiler.testing.oracle.comparison import Oracle, autocast_dtype
+from refcompiler.testing.oracle.comparison import Oracle
+from refcompiler.testing.oracle.runs import autocast_dtype
 from refcompiler.testing.outcomes import Unclaimed
 
 

@@ -20,9 +20,10 @@ from refcompiler.testing.cases import Case
 from refcompiler.testing.contracts import Contract
 from refcompiler.testing.gradients import WithGradients, requiring_gradients
 from refcompiler.testing.oracle import dispatch
-from refcompiler.testing.oracle.comparison import Oracle, tightening
+from refcompiler.testing.oracle.comparison import Oracle
 from refcompiler.testing.oracle.records import Call, copy_of, is_unchanged, record
 from refcompiler.testing.oracle.references import moved
+from refcompiler.testing.oracle.runs import tightening
 from refcompiler.testing.outcomes import (
     FellBack,
     Outcome,

@@ -44,12 +44,12 @@ def with_negated_floats() -> Variation:
     """Each float argument is negated if eager allows it. Many a formula assumes a positive one."""
 
     def edit(sample: Sample) -> Iterator[Sample]:
-        changed = sample
-        for at, x in enumerate(sample.leaves):
-            if type(x) is float and _differs(
-                results(other := changed.with_leaf(at, -x)), results(changed)
-            ):
-                changed = other
+        floats = {at: x for at, x in enumerate(sample.leaves) if type(x) is float}
+        changed, before = sample, results(sample) if floats else []
+        for at, x in floats.items():
+            other = changed.with_leaf(at, -x)
+            if _differs(after := results(other), before):
+                changed, before = other, after
         if changed is not sample:
             yield changed
 
