@@ -27,6 +27,10 @@ def in_dtypes(*dtypes, values=VALUES):
 for template in TEMPLATES:
     bundles.add(cases, template, "float32", NEAR_MISSES)
     bundles.add(cases, template, "layouts", LAYOUTS, "full")
+    if template.uses("W"):
+        bundles.add(cases, template, "more-twins", Axis(changes=True, twins=True), "full")
+        if template.name.startswith(("conv", "matmul", "linear", "pad-conv", "options")):
+            bundles.add(cases, template, "twins", Axis(twins=True))
     if "special" in template.flags:
         bundles.add(cases, template, "special", SPECIAL)
     if "integers" in template.flags:

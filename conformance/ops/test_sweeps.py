@@ -142,6 +142,15 @@ AXES = {
     "dynamic": full_sweep([resized(-1, Guarded(6, 11, 20))], NOT_RESIZED),
     "0-dim": full_sweep([trivial("0-dim", lambda x: not x.dim())]),
     "empty": Sweep([trivial("empty", lambda x: not x.numel())]),
+    "no-terms": Sweep(
+        [resized(-1, 0), resized(0, 0)],
+        kinds=("ReductionOpInfo",),
+        splits_off_rare_ops=False,
+        span=30,
+    ),
+    "no-rows": full_sweep(  # on no rows, eager's `pixel_unshuffle` forgets to change the shape
+        [resized(0, 0)], f"{NOT_RESIZED}|pixel_unshuffle", ("OpInfo", "ShapeFuncInfo"), span=4
+    ),
     "values": Sweep(
         [on_values("ties", "wide", "tiny", "large-mean")],
         CASTS_TO_INTEGERS,

@@ -193,7 +193,13 @@ class NewValues(Calls):
 
     def test_default_dtype_changes(self):
         """It is no argument, so a cache of compiled graphs can forget it."""
-        model, counts = MakesFloats(), torch.arange(8, device=self.device)
+        self._follows_default_dtype(MakesFloats())
+
+    def test_default_dtype_of_factories(self):
+        self._follows_default_dtype(CallsFactories())
+
+    def _follows_default_dtype(self, model):
+        counts = torch.arange(8, device=self.device)
         self.require(torch.float16 in (self.adapter.dtypes or [torch.float16]), "float16")
         self.addCleanup(torch.set_default_dtype, torch.get_default_dtype())
         compiled = self.compile(model, counts)
@@ -247,6 +253,15 @@ class SharedMemory(Calls):
 class MakesFloats(nn.Module):
     def forward(self, counts):
         return counts / 4, torch.ones(8, device=counts.device) + counts
+
+
+class CallsFactories(nn.Module):
+    def forward(self, counts):
+        on = {"device": counts.device}
+        made = torch.full((8,), 0.5, **on), torch.arange(8.0, **on), torch.linspace(0, 7, 8, **on)
+        made += torch.tensor([0.5], **on), torch.eye(8, **on), torch.where(counts > 3, 0.5, 2.0)
+        drawn = torch.rand(8, **on), torch.randn(8, **on).abs()
+        return [x + counts for x in made], [x * 0 for x in drawn], counts * 0.5, counts.sqrt()
 
 
 class WritesThenReads(nn.Module):

@@ -9,11 +9,7 @@ import torch
 
 from refcompiler.testing import progress, requirements
 from refcompiler.testing.oracle.quantization import steps
-from refcompiler.testing.oracle.records import (
-    Record,
-    identical,
-    is_float8,
-)
+from refcompiler.testing.oracle.records import Record, identical, is_float8
 from refcompiler.testing.oracle.runs import WORST_ELEMENT, ReferenceRuns, as_tensor, is_complex
 from refcompiler.testing.outcomes import Wrong, gravity
 
@@ -82,11 +78,8 @@ class Oracle(ReferenceRuns):
 
     def _sharing_faults(self, actual: Record, eager: Record) -> Iterator[Wrong]:
         # Autocast may insert a cast, which copies, so such outputs need not alias as in eager.
-        loose = {
-            pair
-            for pair in eager.sharing
-            if self.autocast and any(map(self.promised_dtypes.get, pair))
-        }
+        promised = self.promised_dtypes if self.autocast else {}
+        loose = {pair for pair in eager.sharing if any(map(promised.get, pair))}
         for first, second in sorted((actual.sharing ^ eager.sharing) - loose):
             verb = "shares" if (first, second) in actual.sharing else "does not share"
             yield Wrong(f"{first} {verb} memory with {second}, unlike in eager", kind="alias")

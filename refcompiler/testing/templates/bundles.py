@@ -32,6 +32,7 @@ class Axis:
     values: Sequence[str] = ("normal",)  # each costs one more call, and no compilation
     changes: bool = False  # each single change of a `vary` too
     other_readers: bool = False  # see `with_other_readers`
+    twins: bool = False  # only the programs with weights, each beside a twin; see `Program`
     training: bool = False
     # Programs that take alike inputs get the same tensors, which compiles faster. They must then
     # write to none. A pattern must not share, or a compiler may merge its variants and fuse none.
@@ -52,7 +53,11 @@ def add(cases: Cases, template: Template, name: str, axis: Axis, tier: str = "st
 
 def programs_of(template: Template, axis: Axis, device: torch.device) -> list[Program]:
     variants = axis.variants(template)
-    return [Program(variant, setting, device) for setting in axis.settings for variant in variants]
+    found = [Program(variant, setting, device) for setting in axis.settings for variant in variants]
+    if not axis.twins:
+        return found
+    weighted = [x for x in found if any(map(x.is_weight, range(len(x.operands))))]
+    return [y for x in weighted for y in (x, Program(x.variant, x.setting, device, is_twin=True))]
 
 
 def bundle(template: Template, axis: Axis, case_id: str, device: torch.device) -> Case:
@@ -123,7 +128,8 @@ def _names(programs: Sequence[Program], shares_inputs: bool) -> list[list[str]]:
 
     def name(program: Program, index: int) -> str:
         is_shared = shares_inputs and not program.is_weight(index)
-        key = (index, program.setting, program.operands[index]) if is_shared else (index, program)
+        owner = program if program.is_weight(index) else program.variant.text
+        key = index, program.setting, program.operands[index] if is_shared else owner
         return known.setdefault(key, f"t{len(known)}")
 
     return [[name(each, index) for index in range(len(each.operands))] for each in programs]

@@ -53,15 +53,18 @@ class Setting:
 class Program:
     """A variant at one setting. Each operand in its text becomes an argument of `function`."""
 
-    def __init__(self, variant: Variant, setting: Setting, device: torch.device) -> None:
-        self.variant, self.setting, self._device = variant, setting, device
+    def __init__(
+        self, variant: Variant, setting: Setting, device: torch.device, is_twin: bool = False
+    ) -> None:
+        """A twin repeats another program on the same inputs, with weights of its own."""
+        self.variant, self.setting, self._device, self._is_twin = variant, setting, device, is_twin
         self._nodes = [node for statement in variant.statements for node in _operands_in(statement)]
         self.operands = self._evaluate(0)
         self.names = [f"operand{index}" for index in range(len(self._nodes))]
 
     @property
     def label(self) -> str:
-        return f"{self.variant.text} [{self.setting}]"
+        return f"{self.variant.text} [{self.setting}{', twin' * self._is_twin}]"
 
     @functools.cached_property
     def call_count(self) -> int:
