@@ -92,6 +92,7 @@ FUNCTIONS = {
 }
 USES = {
     "both-results": lambda f, x, y: [z * 2 for z in f.apply(x, y)],
+    "returned": lambda f, x, y: f.apply(x, y),
     "second-result": lambda f, x, y: f.apply(x * 2, y)[1] + x,
     "frozen-operand": lambda f, x, y: sum(f.apply(x.detach(), y)),
     "twice": lambda f, x, y: sum(f.apply(*f.apply(x / 2, y / 2))),
