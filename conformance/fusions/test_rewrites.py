@@ -25,11 +25,12 @@ def in_dtypes(*dtypes, values=VALUES):
 
 
 for template in TEMPLATES:
+    is_layer = template.name.startswith(("conv", "matmul", "linear", "pad-conv", "options"))
     bundles.add(cases, template, "float32", NEAR_MISSES)
     bundles.add(cases, template, "layouts", LAYOUTS, "full")
     if template.uses("W"):
         bundles.add(cases, template, "more-twins", Axis(changes=True, twins=True), "full")
-        if template.name.startswith(("conv", "matmul", "linear", "pad-conv", "options")):
+        if is_layer:
             bundles.add(cases, template, "twins", Axis(twins=True))
     if "special" in template.flags:
         bundles.add(cases, template, "special", SPECIAL)
@@ -37,7 +38,8 @@ for template in TEMPLATES:
         values = ("normal", "negative", "wide")
         bundles.add(cases, template, "integers", in_dtypes(torch.int64, torch.uint8, values=values))
     if "float32_only" not in template.flags:
-        bundles.add(cases, template, "float16-patterns", Axis([Setting(torch.float16)]), "full")
+        tier = "standard" if is_layer else "full"  # some of their fusions exist only for halves
+        bundles.add(cases, template, "float16-patterns", Axis([Setting(torch.float16)]), tier)
         for dtype in ("float16", "bfloat16"):
             bundles.add(cases, template, dtype, in_dtypes(getattr(torch, dtype)), "full")
 

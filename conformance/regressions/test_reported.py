@@ -26,7 +26,7 @@ to_full_tier(
     masks-after-a-layer merged-reductions norms-with-odd-scales partial-scatters
     pieces-left-in-place ranks-around-products reductions-in-tiles resampled-single-pixel
     reversed-repeats-at-changing-sizes rotation-written-to-a-cache sampling-thin-images
-    scatters-over-a-whole-axis searches-scans-and-sorts-in-chains separated-indices-and-short-masks
+    searches-scans-and-sorts-in-chains separated-indices-and-short-masks
     sibling-slices sliced-boundaries splits-that-do-not-cancel wide-geometry windows-past-the-edge
     windows-with-odd-geometry""",
     "/float32",

@@ -78,6 +78,19 @@ def random_masks(x, y):
     return [(z + x * 2 * (z == 0)) * y for z in results]
 
 
+def _update_in_place(view, term):
+    torch._dynamo.graph_break()
+    view.mul_(3).add_(term)
+    torch._dynamo.graph_break()
+
+
+def write_to_a_view(x, y):
+    """A graph that gets only the view must still update its base, and the base's gradient."""
+    base = x * 2
+    _update_in_place(base[1:], y[0])
+    return base * y
+
+
 for function in (
     requires_grad,
     equal_results,
@@ -85,6 +98,7 @@ for function in (
     write_in_backward,
     one_graph_twice,
     random_masks,
+    write_to_a_view,
 ):
     name, operands = function.__name__.replace("_", "-"), (Random(4, 4), Random(4, 4))
     cases.add(name, function, *operands, breaks_graph=True, may_fall_back=True, training=True)

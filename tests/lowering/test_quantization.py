@@ -12,6 +12,7 @@ from torch.ao.quantization import FakeQuantize, FusedMovingAvgObsFakeQuantize, d
 import refcompiler
 from refcompiler.errors import ExportError
 from refcompiler.ir import quantized
+from refcompiler.runtime import runtime_cache
 from refcompiler.runtime.segment import segments_of
 
 from ..models import DEVICE, accelerated_ops, build, needs_gpu, ranged, reloaded
@@ -245,6 +246,7 @@ def weight_only(kind):
     ],
 )
 def test_weights_are_not_widened(kind, tmp_path):
+    runtime_cache._shared.cache_clear()  # or the file would hold the kernels of earlier tests too
     (weight, size), x = weight_only(kind), torch.randn(4, 1024, device=DEVICE)
     compiled, expected = whole(lambda x: F.linear(x, weight()), x), F.linear(x, weight())
     [segment] = segments_of(compiled.body).values()

@@ -23,9 +23,13 @@ def fmin(x: Tensor, other: Tensor) -> Tensor:
 @decomposes(aten.round.decimals)
 def round_decimals(x: Tensor, *, decimals: int) -> Tensor:
     wide, power = widened(x), 10.0 ** abs(decimals)
-    return ((wide * power).round() / power if decimals >= 0 else (wide / power).round() * power).to(
-        x.dtype
-    )
+    if decimals >= 0:
+        return ((wide * power).round() / power).to(x.dtype)
+    # An engine multiplies by the reciprocal, and so misses a tie such as 6500 / 1000.
+    near = (wide / power).round()
+    rest = wide - near * power
+    near = torch.where(rest.abs() == power / 2, (near + rest.sign() / 2).round(), near)
+    return (near * power).to(x.dtype)
 
 
 @decomposes(aten.angle.default)
