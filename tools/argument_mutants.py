@@ -9,6 +9,7 @@ and `torch.functional`. It prints the survivors, and exits with 1 if there are a
 """
 
 import collections
+import contextlib
 import fnmatch
 import functools
 import importlib
@@ -16,6 +17,7 @@ import inspect
 import multiprocessing
 import os
 import sys
+import unittest
 import warnings
 
 import torch
@@ -38,7 +40,7 @@ NO_EFFECT = {
         *(cudnn_enable) *(cudnn_enabled) *(implicit) *(driver) *cdist(compute_mode)
         aten._trilinear(unroll_dim) aten.isin(assume_unique) aten.repeat_interleave(output_size)
         aten.einsum(path) F.*_with_indices(return_indices)
-        F.multi_head_attention_forward(is_causal)
+        F.multi_head_attention_forward(is_causal) aten._scaled_mm(use_fast_accum)
     """,
     "it concerns gradients or warnings": """
         *(sparse) *(sparse_grad) *(scale_grad_by_freq) *.embedding(padding_idx) *(_stacklevel)
@@ -168,7 +170,7 @@ def survivors(cases):
     optional, users = set(), collections.defaultdict(list)
     for case in cases:
         seen, [(args, kwargs)] = Interceptor(), case.calls(CPU, count=1)
-        with torch.no_grad():
+        with torch.no_grad(), contextlib.suppress(unittest.SkipTest):  # a model may need a GPU
             seen.wrap(case.build(CPU))(*args, **kwargs)
         optional |= seen.optional
         for key in seen.given:

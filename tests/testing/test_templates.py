@@ -115,6 +115,15 @@ def test_every_intermediate_and_weight_gets_another_reader(template):
     assert endings == ["(y + k, y)", "(y + k, y * 2)", "(y + k, w + x.flatten()[0])"]
 
 
+def test_a_twin_has_the_same_inputs_and_other_weights(template):
+    found, cpu = template("def t(): return each(X(3) * W(3), -X(3))"), torch.device("cpu")
+    case = bundles.bundle(found, Axis(twins=True), "twins", cpu)
+    model, [((x,), _)] = case.build(cpu), case.calls(cpu, count=1)
+    first, second = model.parameters()
+    assert not torch.equal(first, second)
+    torch.testing.assert_close([*model(x).values()], [x * first, x * second])
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
