@@ -25,7 +25,7 @@ def in_dtypes(*dtypes, values=VALUES):
 
 
 for template in TEMPLATES:
-    is_layer = template.name.startswith(("conv", "matmul", "linear", "pad-conv", "options"))
+    is_layer = "layer" in template.flags
     bundles.add(cases, template, "float32", NEAR_MISSES)
     bundles.add(cases, template, "layouts", LAYOUTS, "full")
     if template.uses("W"):

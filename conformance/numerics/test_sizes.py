@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
-from refcompiler.testing.cases import Cases, Random
+from refcompiler.testing.cases import Case, Cases, Random
 from refcompiler.testing.templates import bundles, parsing
 from refcompiler.testing.templates.bundles import Axis
 from refcompiler.testing.templates.programs import Setting
@@ -36,12 +36,26 @@ cases.add("matmul", torch.matmul, Random(131, 1031), Random(1031, 67))
 cases.add("convolution", F.conv2d, Random(33, 3, 35, 37), Random(17, 3, 7, 7))
 cases.add("counts", lambda x: (x.sum(), x.cumsum(0)[-1]), Random(2 * LONG, dtype=torch.bool))
 cases.add("any-of-many", lambda x: (x.any(1), x.all(1)), torch.ones(2, 2**16, dtype=torch.bool))
-# Past 2**24, float32 no longer holds each position.
-LATE_MARKS = torch.zeros(2**24 + 8, dtype=torch.bool)
-LATE_MARKS[-7::2] = True
-cases.add("nonzero-past-24-bits", torch.nonzero, LATE_MARKS, captures_data=True, may_fall_back=True)
-cases.add("argmax-past-24-bits", lambda x: x[:-6].int().argmax(), LATE_MARKS, tier="full")
 cases.add("int32-sum", torch.sum, Random(1031, dtype=torch.int32, within=(2**29, 2**31 - 1)))
+
+
+def on_late_marks(function, **fields):
+    """Past 2**24, float32 no longer holds each position. The mask is too large to make early."""
+
+    def make(case_id, device):
+        mask = torch.zeros(2**24 + 8, dtype=torch.bool)
+        mask[-7::2] = True
+        return Case(case_id, function, [mask], **fields)
+
+    return make
+
+
+cases.defer(
+    "nonzero-past-24-bits",
+    on_late_marks(torch.nonzero, captures_data=True, may_fall_back=True),
+    "standard",
+)
+cases.defer("argmax-past-24-bits", on_late_marks(lambda x: x[:-6].int().argmax()), "full")
 
 # With terms of one sign, a running sum kept in half precision soon stops growing.
 ACCUMULATING = {

@@ -77,7 +77,7 @@ to_full_tier(specialised, "broadcast-grid max-pool-grid", "/float32")
 to_full_tier(cases, "pooled-indices/values adaptive-pool/special-arguments")
 to_full_tier(
     cases,
-    """adaptive-pool attention avg-pool batch-norm bits conv-transpose losses max-pool pad
+    """adaptive-pool attention avg-pool batch-norm bits losses max-pool pad
     ranked-indices rounded-division scans searches searches-for-nan""",
     "/sizes",
 )

@@ -86,7 +86,7 @@ def standard(op_name, by_dtype):
     return [min(pairs, key=priority) for pairs in candidates if pairs][:1]
 
 
-# Few models use these ops, and the standard tier has them in `sweeps`.
+# Few models use these ops, so the standard tier has them only in some `sweeps`.
 SELDOM_USED = r"^special|gamma|^[dhv](stack|split)|^index_reduce|quantile|unpool|sampler_3d"
 
 for op_name, by_dtype in opinfo_index.read()[1].items():

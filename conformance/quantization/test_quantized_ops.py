@@ -1,5 +1,6 @@
 """Single ops: rounding, saturation, zero points, float8's special values, matmuls and packing."""
 
+import unittest
 from functools import partial
 
 import torch
@@ -147,6 +148,15 @@ cases.add("scaled_mm/tensors", ending(fp8_mm, None, torch.float32), A, B, scales
 cases.add("scaled_mm/bias", ending(fp8_mm, torch.float16), A, B, scales(), scales(), HALF_BIAS)
 cases.add("scaled_mm/rows", fp8_mm, A, B, scales(32, 1), scales(1, 32))
 cases.add("scaled_mm/e5m2", fp8_mm, fp8(32, 64, dtype=torch.float8_e5m2), B, scales(), scales())
+
+
+def fp8_result(a, b, scale_a, scale_b, scale_result):
+    if a.is_cuda:
+        raise unittest.SkipTest("PyTorch divides by `scale_result` only on the CPU")
+    return torch._scaled_mm(a, b.t(), scale_a, scale_b, None, scale_result, FP8).float()
+
+
+cases.add("scaled_mm/result", fp8_result, A, B, scales(), scales(), torch.tensor(3.0))
 
 
 def packed(module):

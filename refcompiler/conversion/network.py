@@ -137,17 +137,18 @@ class Network:
                 x.fusion_barrier() if is_added_too_soon(x.producer, other.producer) else x
                 for x, other in zip(operands, reversed(operands), strict=True)
             ]
-        if op in ("AND", "OR") and any(self._may_settle(x, op == "OR") for x in operands):
+        if op in ("AND", "OR") and any(self._may_be_all(x, op == "OR") for x in operands):
             integers = [x.to(torch.int32) for x in operands]
             return self.elementwise("MAX" if op == "OR" else "MIN", *integers) > 0
         if op == "DIV" and left is right and self.needs("quotient-with-itself"):
             operands[1] = operands[1].fusion_barrier()
         return self.layer("elementwise", *self._broadcast(operands), operation)
 
-    def _may_settle(self, mask: Value, deciding: bool) -> bool:
-        """Whether TensorRT may find that a mask has the `deciding` value throughout."""
-        is_possible = mask.constant is None or bool((mask.constant == deciding).all())
-        return is_possible and self.needs("settled-mask", mask)
+    def _may_be_all(self, mask: Value, truth: bool) -> bool:
+        """Whether a faulty library may find, as it builds, that a mask is `truth` throughout."""
+        return self.needs("constant-mask", mask) and (
+            mask.constant is None or bool((mask.constant == truth).all())
+        )
 
     def unary(self, op: str, x: Value) -> Value:
         if op == "NEG" and not x.dtype.is_floating_point:  # standard TensorRT negates only floats

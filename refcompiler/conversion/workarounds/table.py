@@ -162,7 +162,7 @@ WORKAROUNDS = {
         "`x / x` may become 1, even where `x` is 0 or NaN. The softmax of a scalar is one such.",
         "Put a fusion barrier before the divisor.",
     ),
-    "settled-mask": Workaround(
+    "constant-mask": Workaround(
         "`mask & False` and `mask | True` fail to build for a mask of 512 by 512.",
         "Take the minimum or the maximum in int32, if an operand comes from no input.",
         lambda producer: not producer.follows(["INPUT"]),

@@ -128,8 +128,9 @@ def _names(programs: Sequence[Program], shares_inputs: bool) -> list[list[str]]:
 
     def name(program: Program, index: int) -> str:
         is_shared = shares_inputs and not program.is_weight(index)
-        owner = program if program.is_weight(index) else program.variant.text
-        key = index, program.setting, program.operands[index] if is_shared else owner
+        # A twin has the same text as its program, so they share inputs but not weights.
+        reader = program if program.is_weight(index) else program.variant.text
+        key = index, program.setting, program.operands[index] if is_shared else reader
         return known.setdefault(key, f"t{len(known)}")
 
     return [[name(each, index) for index in range(len(each.operands))] for each in programs]

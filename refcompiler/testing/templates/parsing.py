@@ -13,6 +13,7 @@ FLAGS = (
     "captures_data",
     "costly",
     "integers",
+    "layer",
     "special",
     "exact_casts",
     "float32_only",
