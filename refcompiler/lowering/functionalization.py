@@ -65,7 +65,7 @@ def shared_constants(program: Program) -> list[Node]:
 
 def functionalize(source: Graph, tracer: SubgraphTracer, settings: Settings) -> FunctionalGraph:
     for node in list(source.nodes):
-        _replace_in_place_view(node)
+        _replace_in_place_view(node, tracer)
         _separate_views(node, tracer)
         _accumulate_as_out(node)
         _drop_false_write(node)
@@ -75,7 +75,7 @@ def functionalize(source: Graph, tracer: SubgraphTracer, settings: Settings) -> 
     return _Functionalizer(source, tracer, settings).run()
 
 
-def _replace_in_place_view(node: Node) -> None:
+def _replace_in_place_view(node: Node, tracer: SubgraphTracer) -> None:
     """Replace an op such as `unsqueeze_` with its view op. Later nodes already read its result."""
     if node.target in _REPOINTING:
         raise UnsupportedError(f"{graphs.describe(node)} gives a tensor another's memory")
@@ -90,6 +90,8 @@ def _replace_in_place_view(node: Node) -> None:
         view = _out_of_place(node.target)
         if view is not None and ops.is_view(view):
             node.target = view
+        elif tracer.viewed(reshaped):
+            raise UnsupportedError(f"{graphs.describe(node)} resizes a view in place")
 
 
 def _accumulate_as_out(node: Node) -> None:

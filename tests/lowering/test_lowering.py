@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import refcompiler
+from refcompiler.errors import UnsupportedError
 from refcompiler.testing import lower_graph_testing
 
 from ..models import DEVICE, Function, accelerated_ops, build, conv_net, ranged
@@ -182,3 +183,34 @@ def test_a_write_to_the_second_half_holds_at_every_size(view):
     for size in (3, 4, 9):
         x = torch.randn(size, 3, device=DEVICE)
         assert torch.equal(compiled(x), function(x))
+
+
+@pytest.mark.parametrize("factor", [1.2, 2.2])
+@pytest.mark.parametrize(
+    ("mode", "sizes"),
+    [("nearest", (3, 4)), ("linear", (3,)), ("bilinear", (3, 4)), ("trilinear", (1, 3, 4))],
+)
+def test_a_scale_factor_that_keeps_or_doubles_a_size_gives_eagers_pixels(mode, sizes, factor):
+    def function(x):
+        return F.interpolate(x, scale_factor=factor, mode=mode)
+
+    x = torch.randn(1, 2, *sizes, device=DEVICE)
+    torch.testing.assert_close(build(function, x)(x), function(x))
+
+
+@pytest.mark.parametrize("convolves", [False, True])
+def test_a_batch_norms_weight_may_have_any_rank(convolves):
+    x, weight = X.to(DEVICE), torch.tensor([1.0, 2, 3], device=DEVICE).view(3, 1, 1, 1)
+    kernel = torch.eye(3, device=DEVICE).view(3, 3, 1, 1)
+
+    def function(x):
+        y = F.conv2d(x, kernel) if convolves else x
+        return F.batch_norm(y, weight.flatten(), weight.flatten(), weight)
+
+    expected = F.batch_norm(x, *[weight.flatten()] * 3)
+    torch.testing.assert_close(build(function, x, disable_tf32=True)(x), expected)
+
+
+def test_resizing_a_view_in_place_is_refused():
+    with pytest.raises(UnsupportedError, match="resizes a view in place"):
+        build(lambda x: (x * 2).view(-1, 1).resize_(2) + 1, X.to(DEVICE))

@@ -22,6 +22,10 @@ def batch_norm(
     eps: float,
     cudnn_enabled: bool,
 ) -> Any:
+    # Eager takes any shape that has one element for each channel.
+    weight, bias, mean, variance = (
+        t if t is None or t.dim() == 1 else t.flatten() for t in (weight, bias, mean, variance)
+    )
     if not training:
         statistics = (weight, bias, mean, variance, momentum, eps)
         return aten._native_batch_norm_legit_no_training(x, *statistics)[0]

@@ -57,14 +57,14 @@ def _resize(
     for dim in reversed(range(2, x.dim())):
         old, new, factor = x.shape[dim], sizes[dim - 2], factors[dim - 2]
         unchanged = symbols.same_size(old, new)
-        if unchanged and factor in (None, 1):
+        is_single = symbols.same_size(old, 1)
+        if unchanged and (factor in (None, 1) or aligned or is_single):
             continue
-        # PyTorch's kernels disagree with each other when a size stays the same or doubles although
-        # its scale factor is not 1 or 2, so leave that case to PyTorch.
-        if factor and (
-            unchanged or (is_nearest and factor != 2 and symbols.same_size(2 * old, new))
-        ):
-            return NotImplemented
+        # If a size stays the same or doubles, some of PyTorch's kernels ignore the scale factor and
+        # others do not. So only the kernel itself gives eager's result.
+        doubled = is_nearest and factor not in (None, 2) and symbols.same_size(2 * old, new)
+        if unchanged or (doubled and not is_single):
+            raise NotImplementedError(f"its scale factor of {factor} keeps or doubles a size")
         steps = positions(new, x).to(dtype)
         if aligned:
             scale = steps.new_full((), old - 1) / steps.new_full((), new - 1).clamp(min=1)
