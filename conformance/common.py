@@ -14,8 +14,9 @@ def quick_if(condition):
 
 
 def to_full_tier(cases, names, ending=""):
-    """Move cases that are slow, and much like others that stay in the standard tier.
+    """Move cases out of the standard tier, to keep it short.
 
+    Those chosen are slow, and were never the first to catch a mutant of a blind round.
     An id is the area, one of the `names` and the `ending`.
     """
     for case_id in (f"{cases.area}/{name}{ending}" for name in names.split()):

@@ -46,5 +46,5 @@ for template in TEMPLATES:
 to_full_tier(
     cases,
     """many-siblings/float32 concatenated-and-read/float32 split-then-join/float32
-    constant-chains/integers""",
+    constant-chains/integers long-reduction-then-move/float32""",
 )

@@ -74,7 +74,8 @@ for template in SPECIALISED:
     bundles.add(specialised, template, "float32", Axis(changes=True))
 
 to_full_tier(specialised, "broadcast-grid max-pool-grid", "/float32")
-to_full_tier(cases, "pooled-indices/values adaptive-pool/special-arguments")
+to_full_tier(cases, "pooled-indices interpolate-scales", "/values")
+to_full_tier(cases, "adaptive-pool max-pool", "/special-arguments")
 to_full_tier(
     cases,
     """adaptive-pool attention avg-pool batch-norm bits losses max-pool pad

@@ -379,7 +379,9 @@ for group, ops, axis, sweep in by_group(AXES):
 
 to_full_tier(
     cases,
-    """from-F.relu6/through-views from-gather/through-views from-column_stack/through-views
-    from-F.relu6/views from-F.relu6/long-vector from-F.relu6/half from-F.relu6/float16-magnitudes
-    from-nonzero_static/wide-numbers from-remainder/half from-new_full/half""",
+    """from-F.elu/through-views from-F.relu6/float16-magnitudes from-F.relu6/half
+    from-F.relu6/long-vector from-F.relu6/negative-dims from-F.relu6/through-views
+    from-F.relu6/views from-column_stack/long-vector from-column_stack/through-views
+    from-gather/float16-magnitudes from-gather/through-views from-matmul/long-vector
+    from-new_full/half from-nonzero_static/wide-numbers from-remainder/half""",
 )

@@ -21,6 +21,7 @@ for template in TEMPLATES:
 
 to_full_tier(
     cases,
-    """changing-image-sizes changing-sizes-times-fractions found-then-indexed unaligned-writes""",
+    """changing-image-sizes changing-sizes-times-fractions found-then-indexed
+    random-fills-of-views reduced-losses selected-then-read unaligned-writes""",
     "/float32",
 )
