@@ -103,3 +103,12 @@ def sample(logits, settings):
 
 
 cases.add("dataclass-argument", sample, Random(BATCH, 9), Sampling(0.7, 3))
+
+
+TERMS = Dynamic(2, 8, 19)
+cases.add(
+    "matmul-of-logarithms",  # a kernel that pads the terms must do so after `log`
+    lambda a, b: a.log() @ b,
+    Random(16, TERMS, within=(1, 2)),
+    Random(TERMS, 16),
+)

@@ -49,6 +49,7 @@ AT_RISK = {
     "matmul-with-vector": lambda x: x[0, 0] @ x[0, 0, 0],
     "matmul-of-one-term": lambda x: x[..., :1] @ x[..., :1, :],
     "matmul-with-itself": lambda x: x[..., :6] + (y := x[..., :6] * 2) @ y.mT,
+    "padded-matmul": lambda x: x[..., :5].cos() @ WEIGHT[:5],
     "constant-mask": lambda x: (x > 0) & False,
     "quotient-with-itself": lambda x: (y := x.int() + 9) / y,
     "batch-taken-for-bias": lambda x: F.conv2d(x, KERNEL) + BIAS[:2].view(2, 1, 1, 1),

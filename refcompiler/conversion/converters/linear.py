@@ -4,7 +4,7 @@ from typing import Any
 
 from refcompiler.conversion.network import Network
 from refcompiler.conversion.value import Value, product
-from refcompiler.conversion.workarounds.table import SHORT_MATMUL
+from refcompiler.conversion.workarounds.table import MATMUL_ALIGNMENT, SHORT_MATMUL
 from refcompiler.ir.ops import aten
 from refcompiler.support.registry import FLOATS, converter
 
@@ -31,6 +31,10 @@ def multiply(net: Network, left: Value, right: Value, transpose_right: bool = Fa
         right = right.fusion_barrier()
     if 0 < left.dims[-1] <= SHORT_MATMUL and net.needs("short-matmul"):
         left, right = (x.fusion_barrier() if x.constant is None else x for x in (left, right))
+    if left.dims[-1] % MATMUL_ALIGNMENT:  # a dynamic size, which is -1, may be padded too
+        left, right = (
+            x.fusion_barrier() if net.needs("padded-matmul", x) else x for x in (left, right)
+        )
     left, right = net.accumulated(left, right)
     operations = net.trt.MatrixOperation
     second = operations.TRANSPOSE if transpose_right else operations.NONE

@@ -16,6 +16,7 @@ from refcompiler.conversion.workarounds.producers import PRODUCTS, Producer
 
 MAX_STRIDE = 8  # of a convolution
 SHORT_MATMUL = 4  # the most terms for which TensorRT writes a matmul out in elementwise ops
+MATMUL_ALIGNMENT = 4  # in terms. Only odd and dynamic counts have been seen to be padded.
 SHORT_REDUCTION = 7  # the most elements for which a reduction counts as short
 
 _LONG_ROW = 256  # a statistic of rows this long or longer may be broadcast implicitly
@@ -24,7 +25,8 @@ _EVERY_RTX = {"tensorrt_rtx": ">=1.0"}
 _CONVOLUTIONS = ("CONVOLUTION", "DECONVOLUTION")
 _FLOATS = ("FLOAT", "HALF", "BF16")
 _REARRANGING = ("CONCATENATION", "GATHER", "SHUFFLE", "SLICE")
-_FUSIBLE = ("ACTIVATION", "CAST", "ELEMENTWISE", "SELECT", "UNARY", *_REARRANGING)
+_ELEMENTWISE = ("ACTIVATION", "ELEMENTWISE", "SELECT", "UNARY")
+_FUSIBLE = ("CAST", *_ELEMENTWISE, *_REARRANGING)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +73,11 @@ def _is_cast_taken_for_exact(producer: Producer) -> bool:
 def _is_float32_product(producer: Producer) -> bool:
     is_product = producer.kind == "ELEMENTWISE" and producer.layer.op.name in ("PROD", "DIV")
     return is_product and producer.layer.get_output(0).dtype.name == "FLOAT"
+
+
+def _is_elementwise(producer: Producer) -> bool:
+    *moves, source = producer.chain(through=("SHUFFLE", "CAST"))
+    return source.kind in _ELEMENTWISE and not any(move.transposes for move in moves)
 
 
 def _is_cut_from_dynamic_slice(producer: Producer) -> bool:
@@ -157,6 +164,12 @@ WORKAROUNDS = {
     "matmul-with-itself": Workaround(
         "`x + x @ x` is fused into one kernel, which reads the wrong operand.",
         "Put a fusion barrier before the second operand.",
+    ),
+    "padded-matmul": Workaround(
+        "A matmul pads its terms with zeros before the elementwise ops that make an operand, so "
+        "`x.log() @ w` is NaN if it has 19 terms.",
+        "Put a fusion barrier after those ops, unless the count of terms needs no padding.",
+        _is_elementwise,
     ),
     "quotient-with-itself": Workaround(
         "`x / x` may become 1, even where `x` is 0 or NaN. The softmax of a scalar is one such.",
