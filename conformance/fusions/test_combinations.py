@@ -19,5 +19,10 @@ for template in TEMPLATES:
     if "float32_only" not in template.flags:
         bundles.add(cases, template, "float16", Axis([Setting(torch.float16)]))
 
-to_full_tier(cases, "moves-at-changing-sizes negative-nans", "/float32")
+to_full_tier(
+    cases,
+    """classification-losses indexed-writes moves-at-changing-sizes negative-nans
+    wide-and-rounded-changing-numbers""",
+    "/float32",
+)
 to_full_tier(cases, "attentions normalisations transposed-convolutions", "/float16")

@@ -10,6 +10,8 @@ from refcompiler.testing.templates import bundles, parsing
 from refcompiler.testing.templates.bundles import Axis
 from refcompiler.testing.templates.programs import Setting
 
+from ..common import to_full_tier
+
 cases = Cases("sizes", one_frontend=True)
 LONG = 70_001  # odd, and beyond 16 bits
 
@@ -79,3 +81,5 @@ for template in TEMPLATES:
     for name in ["float32"] if "float32_only" in template.flags else dtypes:
         axis = Axis([Setting(getattr(torch, name))], changes=True, shares_inputs=True)
         bundles.add(cases, template, name, axis, dtypes[name])
+
+to_full_tier(cases, "batches-past-16-bits/float32 long-rows/float16 wide-layers/float16")

@@ -73,7 +73,7 @@ SPECIALISED = parsing.read(Path(__file__).with_name("specialised"))
 for template in SPECIALISED:
     bundles.add(specialised, template, "float32", Axis(changes=True))
 
-to_full_tier(specialised, "broadcast-grid max-pool-grid", "/float32")
+to_full_tier(specialised, "broadcast-grid max-pool-grid reduction-grid", "/float32")
 to_full_tier(cases, "pooled-indices interpolate-scales", "/values")
 to_full_tier(cases, "adaptive-pool max-pool", "/special-arguments")
 to_full_tier(
