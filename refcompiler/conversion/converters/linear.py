@@ -27,14 +27,15 @@ def multiply(net: Network, left: Value, right: Value, transpose_right: bool = Fa
     if right.constant is None and net.needs("matmul-with-vector", left):
         left, right = (x.fusion_barrier() if 1 in x.dims[-2:] else x for x in (left, right))
     is_one_tensor = right.constant is None and left.producer.origin is right.producer.origin
-    if is_one_tensor and net.needs("matmul-with-itself"):
-        right = right.fusion_barrier()
-    if 0 < left.dims[-1] <= SHORT_MATMUL and net.needs("short-matmul"):
-        left, right = (x.fusion_barrier() if x.constant is None else x for x in (left, right))
     if left.dims[-1] % MATMUL_ALIGNMENT:  # a dynamic size, which is -1, may be padded too
         left, right = (
             x.fusion_barrier() if net.needs("padded-matmul", x) else x for x in (left, right)
         )
+    # After that step, since TensorRT would merge two equal barriers on one tensor.
+    if is_one_tensor and net.needs("matmul-with-itself"):
+        right = right.fusion_barrier()
+    if 0 < left.dims[-1] <= SHORT_MATMUL and net.needs("short-matmul"):
+        left, right = (x.fusion_barrier() if x.constant is None else x for x in (left, right))
     left, right = net.accumulated(left, right)
     operations = net.trt.MatrixOperation
     second = operations.TRANSPOSE if transpose_right else operations.NONE
