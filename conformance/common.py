@@ -16,7 +16,7 @@ def quick_if(condition):
 def to_full_tier(cases, names, ending=""):
     """Move cases out of the standard tier, to keep it short.
 
-    Those chosen are slow, and were never the first to catch a mutant of a blind round.
+    Those chosen are slow, and were seldom or never the first to catch a mutant of a blind round.
     An id is the area, one of the `names` and the `ending`.
     """
     for case_id in (f"{cases.area}/{name}{ending}" for name in names.split()):
